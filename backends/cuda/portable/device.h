@@ -1,0 +1,19 @@
+/* An open device. */
+#ifndef MOE_PORTABLE_DEVICE_H
+#define MOE_PORTABLE_DEVICE_H
+
+#include <stdint.h>
+
+typedef struct gpu_device {
+    int32_t ordinal;
+    int32_t processors;   /* multiprocessors, or compute units */
+    int32_t capability;   /* of the hardware: 10 * major + minor */
+    int32_t code_version; /* likewise, of the code that the driver chose for it */
+    int32_t shared_bytes; /* the most shared memory that a block can have */
+    /* The index fault: one word of mapped host memory, by its address in kernels and on the host.
+     */
+    uint32_t *fault;
+    uint32_t *host_fault;
+} gpu_device;
+
+#endif

@@ -1,0 +1,38 @@
+/* Sums and scans across a warp: a logical group of 32 lanes, so a wavefront of 64 is two of them.
+ * Blocks are one-dimensional, and a whole number of warps. */
+#ifndef MOE_PORTABLE_WARP_CUH
+#define MOE_PORTABLE_WARP_CUH
+
+#include "platform.h"
+
+constexpr int WARP = 32;
+
+DEVICE int lane_id() { return int(threadIdx.x % WARP); }
+DEVICE int warp_id() { return int(threadIdx.x / WARP); }
+
+/* A bit for each lane before this one. */
+DEVICE uint32_t earlier_lanes() { return (1u << lane_id()) - 1; }
+
+/* Every lane gets the sum over its aligned run of `lanes`, a power of two, in a fixed order. */
+template <class T>
+DEVICE T warp_sum(T value, int lanes = WARP) {
+#pragma unroll
+    for (int step = WARP / 2; step > 0; step /= 2)
+        if (step < lanes)
+            value += shuffle_xor(value, step);
+    return value;
+}
+
+/* The sum over this lane and the earlier ones. */
+template <class T>
+DEVICE T warp_scan(T value) {
+#pragma unroll
+    for (int step = 1; step < WARP; step *= 2) {
+        const T earlier = shuffle(value, (lane_id() - step) & (WARP - 1));
+        if (lane_id() >= step)
+            value += earlier;
+    }
+    return value;
+}
+
+#endif
