@@ -104,7 +104,7 @@ DEVICE T shuffle_xor(T value, int mask) {
 }
 
 /* A bit for each lane whose condition holds. */
-DEVICE uint32_t ballot(bool condition) { return __ballot_sync(~0u, condition); }
+DEVICE uint32_t warp_ballot(bool condition) { return __ballot_sync(~0u, condition); }
 
 DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(~0u, value); }
 

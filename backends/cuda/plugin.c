@@ -1,0 +1,17 @@
+/* The CUDA backend's vtable. */
+#include "portable/kernels.h"
+#include "portable/runtime.h"
+
+static const moe_slot slots[MOE_OP_COUNT] = {
+    PORTABLE_MEMORY_SLOTS,
+    [MOE_OP_MATMUL] = GPU_SLOT(PORTABLE_MATMUL),
+    [MOE_OP_MATMUL_WGRAD] = GPU_SLOT(PORTABLE_MATMUL_WGRAD),
+    [MOE_OP_MATMUL_ACT] = GPU_SLOT(PORTABLE_MATMUL_ACT),
+    [MOE_OP_MATMUL_ACT_GRAD] = GPU_SLOT(PORTABLE_MATMUL_ACT_GRAD),
+    [MOE_OP_ROUTER] = GPU_SLOT(PORTABLE_ROUTER),
+};
+
+const moe_backend *moe_backend_v1(void) {
+    static const moe_backend backend = GPU_BACKEND(slots);
+    return &backend;
+}

@@ -1,0 +1,7 @@
+# The files that every plugin built on this folder compiles, with the folder of its platform.h on
+# the include path: one of host code in C, and the kernels.
+set(MOE_PORTABLE_RUNTIME ${CMAKE_CURRENT_LIST_DIR}/runtime.c)
+set(MOE_PORTABLE_KERNELS
+  probe.cu
+)
+list(TRANSFORM MOE_PORTABLE_KERNELS PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
