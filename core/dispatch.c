@@ -1,0 +1,233 @@
+/* The one door: checks a call, then takes the first kernel in its slot that accepts it, or else
+ * its recipe. */
+#include "error.h"
+#include "recipes/recipes.h"
+#include "validate.h"
+#include "walk.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#define RECIPE "recipe"
+
+typedef void (*recipe)(moe_walk *walk, const moe_any_args *args);
+
+static const recipe recipes[MOE_OP_COUNT] = {
+    [MOE_OP_MATMUL_ACT] = matmul_act_recipe, [MOE_OP_MATMUL_ACT_GRAD] = matmul_act_grad_recipe,
+    [MOE_OP_ROUTER] = router_recipe,         [MOE_OP_ROUTER_GRAD] = router_grad_recipe,
+    [MOE_OP_EXPERTS] = experts_recipe,       [MOE_OP_EXPERTS_GRAD] = experts_grad_recipe,
+    [MOE_OP_LAYER] = layer_recipe,           [MOE_OP_LAYER_GRAD] = layer_grad_recipe,
+};
+
+/* ---- Choosing a kernel ---- */
+
+static moe_slot slot_of(const moe_device *device, uint32_t code) {
+    static const moe_kernel *const empty[] = {NULL};
+    const moe_backend *backend = device->backend;
+    return code < backend->slot_count && backend->vtable[code] ? backend->vtable[code] : empty;
+}
+
+const char *moe_kernel_name(const moe_device *device, uint32_t code, uint32_t index) {
+    if (!device || !moe_signature_of(code))
+        return NULL;
+    for (moe_slot slot = slot_of(device, code); *slot; slot++)
+        if (index-- == 0)
+            return (*slot)->name;
+    return index == 0 && recipes[code] ? RECIPE : NULL;
+}
+
+/* Whether `pin` is the kernel's name or its family. */
+static bool pins(const char *pin, const moe_kernel *kernel) {
+    const size_t length = strlen(pin);
+    return strncmp(kernel->name, pin, length) == 0 &&
+           (kernel->name[length] == '\0' || kernel->name[length] == '.');
+}
+
+static bool zero_from(const void *bytes, size_t begin, size_t end) {
+    while (begin < end && !((const char *)bytes)[begin])
+        begin++;
+    return begin >= end;
+}
+
+static const moe_kernel *first_accepting(const moe_device *device, const moe_op *op,
+                                         const char *pin, int64_t *scratch_bytes) {
+    for (moe_slot slot = slot_of(device, op->code); *slot; slot++) {
+        const moe_kernel *kernel = *slot;
+        if ((pin && !pins(pin, kernel)) || !zero_from(op, kernel->args_size, op->size))
+            continue;
+        *scratch_bytes = kernel->accepts(device->state, op);
+        if (*scratch_bytes >= 0)
+            return kernel;
+    }
+    return NULL;
+}
+
+/* A pin on the caller's own operation is strict: a primitive must run on it, and so must a recipe
+ * whose slot has a kernel of exactly that name. Any other pin is for a recipe's steps. */
+static moe_status check_pin(const moe_device *device, uint32_t code, const char *pin,
+                            bool *strict) {
+    *strict = !recipes[code];
+    bool known = !*strict && strcmp(pin, RECIPE) == 0;
+    for (uint32_t other = 1; other < MOE_OP_COUNT; other++) {
+        for (moe_slot slot = slot_of(device, other); *slot; slot++) {
+            known = known || (pins(pin, *slot) && (other == code || recipes[code]));
+            *strict = *strict || (other == code && strcmp(pin, (*slot)->name) == 0);
+        }
+    }
+    if (known)
+        return MOE_OK;
+    char names[sizeof(moe_error)] = "";
+    for (uint32_t i = 0; moe_kernel_name(device, code, i); i++)
+        append(names, sizeof names, "%s%s", i ? ", " : "", moe_kernel_name(device, code, i));
+    return fail(MOE_INVALID, "%s has no kernel \"%s\"; it has %s", device->name, pin, names);
+}
+
+/* ---- Walking ---- */
+
+moe_mem walk_take(moe_walk *walk, uint64_t bytes) {
+    const moe_mem mem = {walk->workspace.handle, walk->workspace.offset + walk->used};
+    walk->used += (bytes + WORKSPACE_ALIGNMENT - 1) / WORKSPACE_ALIGNMENT * WORKSPACE_ALIGNMENT;
+    if (walk->peak < walk->used)
+        walk->peak = walk->used;
+    return mem;
+}
+
+static moe_walk start_walk(moe_device *device, const moe_exec *exec) {
+    moe_mem workspace = exec->workspace;
+    const uint64_t start =
+        device->backend->buffers ? workspace.offset : (uintptr_t)moe_address(workspace);
+    workspace.offset += -start % WORKSPACE_ALIGNMENT;
+    return (moe_walk){.device = device, .exec = exec, .workspace = workspace};
+}
+
+static void run_kernel(moe_walk *walk, const moe_kernel *kernel, const moe_op *op,
+                       int64_t scratch_bytes) {
+    const moe_exec *exec = walk->exec;
+    const moe_launch launch = {walk->device->state, exec->stream,
+                               walk_take(walk, (uint64_t)scratch_bytes), thread_error()};
+    if (walk->launching)
+        walk->status = kernel->run(&launch, op);
+    if (walk->reporting && exec->on_step && walk->status == MOE_OK)
+        exec->on_step(exec->user, moe_signature_of(op->code)->name, kernel->name);
+}
+
+/* Runs a checked call, and returns the name of what ran it. */
+static const char *dispatch(moe_walk *walk, const moe_any_args *args, bool strict) {
+    const char *pin = walk->exec->kernel;
+    const recipe composed = strict ? NULL : recipes[args->op.code];
+    int64_t scratch_bytes = 0;
+    const moe_kernel *kernel = first_accepting(walk->device, &args->op, pin, &scratch_bytes);
+    if (!kernel && pin && !strict && !composed)
+        kernel = first_accepting(walk->device, &args->op, NULL, &scratch_bytes);
+
+    const uint64_t used = walk->used;
+    if (kernel)
+        run_kernel(walk, kernel, &args->op, scratch_bytes);
+    else if (composed)
+        composed(walk, args);
+    else if (strict)
+        walk->status = fail(MOE_UNSUPPORTED, "kernel \"%s\" declines these arguments", pin);
+    else
+        walk->status =
+            fail(MOE_UNSUPPORTED, "no kernel of %s takes these arguments", walk->device->name);
+    walk->used = used;
+    return kernel ? kernel->name : RECIPE;
+}
+
+static moe_status check(moe_any_args *args, call_facts *facts) {
+    const moe_status status = check_operands(args, facts);
+    return status == MOE_OK ? check_rules(args, facts) : status;
+}
+
+/* Puts the operation's name before the message of a failure. */
+static moe_status named(moe_status status, const moe_op *op) {
+    if (status == MOE_OK)
+        return MOE_OK;
+    return fail(status, "%s: %s", moe_signature_of(op->code)->name, moe_last_error());
+}
+
+void walk_step(moe_walk *walk, moe_any_args *args) {
+    if (walk->status != MOE_OK)
+        return;
+    call_facts facts;
+    walk->status = check(args, &facts);
+    if (walk->status == MOE_OK && facts.writes)
+        dispatch(walk, args, false);
+    named(walk->status, &args->op);
+}
+
+/* ---- The caller's call ---- */
+
+static moe_status copy_args(const moe_device *device, const moe_op *op, moe_any_args *args) {
+    if (!device || !op)
+        return fail(MOE_INVALID, "%s is null", device ? "op" : "device");
+    const moe_signature *signature = moe_signature_of(op->code);
+    if (!signature)
+        return fail(MOE_INVALID, "op.code is %u, expected a moe_op_code", op->code);
+    const uint32_t size = signature->args_size;
+    if (op->size < size)
+        return fail(MOE_INVALID, "%s: op.size is %u, expected %u", signature->name, op->size, size);
+    if (!zero_from(op, size, op->size))
+        return fail(MOE_UNSUPPORTED, "%s: op.size is %u, with options newer than libmoe %s",
+                    signature->name, op->size, moe_version());
+    memcpy(args, op, size);
+    args->op.size = size;
+    return MOE_OK;
+}
+
+static moe_status check_workspace(const moe_exec *exec, uint64_t needed) {
+    if (needed > exec->workspace_bytes)
+        return fail(MOE_OUT_OF_MEMORY,
+                    "the workspace has %" PRIu64 " bytes, but moe_query asks for %" PRIu64,
+                    exec->workspace_bytes, needed);
+    if (needed > 0 && !exec->workspace.handle)
+        return fail(MOE_INVALID, "the workspace is null");
+    return MOE_OK;
+}
+
+static moe_status walk_call(moe_device *device, moe_any_args *args, const moe_exec *exec,
+                            bool launching, moe_choice *choice) {
+    static const moe_exec defaults = {0};
+    if (!exec)
+        exec = &defaults;
+    *choice = (moe_choice){0, "none"};
+    call_facts facts;
+    bool strict = false;
+    moe_status status = check(args, &facts);
+    if (status == MOE_OK && launching)
+        status = check_memory(args, device->backend->buffers);
+    if (status == MOE_OK && exec->kernel)
+        status = check_pin(device, args->op.code, exec->kernel, &strict);
+    if (status != MOE_OK || !facts.writes)
+        return status;
+
+    moe_walk walk = start_walk(device, exec);
+    walk.reporting = !launching;
+    choice->kernel = dispatch(&walk, args, strict);
+    choice->workspace_bytes = walk.peak ? walk.peak + WORKSPACE_ALIGNMENT : 0;
+    if (walk.status != MOE_OK || !launching)
+        return walk.status;
+
+    walk.status = check_workspace(exec, choice->workspace_bytes);
+    walk.launching = walk.reporting = true;
+    if (walk.status == MOE_OK)
+        dispatch(&walk, args, strict);
+    return walk.status;
+}
+
+static moe_status enter(moe_device *device, const moe_op *op, const moe_exec *exec, bool launching,
+                        moe_choice *choice) {
+    moe_any_args args;
+    const moe_status status = copy_args(device, op, &args);
+    return status == MOE_OK ? named(walk_call(device, &args, exec, launching, choice), op) : status;
+}
+
+moe_status moe_query(moe_device *device, const moe_op *op, const moe_exec *exec,
+                     moe_choice *choice) {
+    return choice ? enter(device, op, exec, false, choice) : fail(MOE_INVALID, "choice is null");
+}
+
+moe_status moe_run(moe_device *device, const moe_op *op, const moe_exec *exec) {
+    moe_choice choice;
+    return enter(device, op, exec, true, &choice);
+}

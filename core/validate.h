@@ -1,0 +1,35 @@
+/* Checks a call and brings it to the form that backend.h promises. */
+#ifndef MOE_CORE_VALIDATE_H
+#define MOE_CORE_VALIDATE_H
+
+#include <moe/inspect.h>
+
+enum { UNKNOWN = -1, LETTERS = 26 };
+
+/* What the operands of a call have shown so far. Messages leave the operation's name to the
+ * dispatcher. */
+typedef struct call_facts {
+    int64_t sizes[LETTERS];       /* by the letters of the signature, or UNKNOWN */
+    const char *sources[LETTERS]; /* the operand that set each size */
+    int32_t dtype;
+    const char *dtype_source;
+    bool writes; /* some output has elements */
+} call_facts;
+
+static inline int64_t size_of(const call_facts *facts, char letter) {
+    return facts->sizes[letter - 'A'];
+}
+
+/* Records that `source` makes a size `value`, or fails if an earlier operand made it another. */
+moe_status bind_size(call_facts *facts, char letter, int64_t value, const char *source);
+
+/* Everything that the signature says: presence, dtypes, shapes and strides. */
+moe_status check_operands(moe_any_args *args, call_facts *facts);
+
+/* That each tensor with elements has memory, aligned to its element. */
+moe_status check_memory(const moe_any_args *args, bool buffers);
+
+/* What is particular to each operation: options, their defaults, and relations between operands. */
+moe_status check_rules(moe_any_args *args, call_facts *facts);
+
+#endif

@@ -1,0 +1,43 @@
+/* A walk takes a call through its recipes down to kernels. moe_query walks with launching off;
+ * moe_run does the same, and walks again with it on, so a call that fails enqueues nothing. */
+#ifndef MOE_CORE_WALK_H
+#define MOE_CORE_WALK_H
+
+#include "device.h"
+
+/* Also what backend.h promises of scratch. */
+enum { WORKSPACE_ALIGNMENT = 256 };
+
+typedef struct moe_walk {
+    moe_device *device;
+    const moe_exec *exec;
+    bool launching;
+    bool reporting;    /* calls exec->on_step */
+    moe_status status; /* after a failure, later steps do nothing */
+    moe_mem workspace; /* aligned */
+    uint64_t used;     /* a stack: a step gives back what it took, and a recipe may do so sooner */
+    uint64_t peak;
+} moe_walk;
+
+/* Checks one step of a recipe and runs it. `args` may be changed. */
+void walk_step(moe_walk *walk, moe_any_args *args);
+
+#define STEP(walk, member, code, ...)                                                              \
+    do {                                                                                           \
+        moe_any_args step;                                                                         \
+        step.member = (__typeof__(step.member)){.op = {sizeof step.member, code}, __VA_ARGS__};    \
+        walk_step(walk, &step);                                                                    \
+    } while (0)
+
+/* Workspace that lasts until the current step ends. */
+moe_mem walk_take(moe_walk *walk, uint64_t bytes);
+
+static inline moe_tensor walk_vector(moe_walk *walk, int32_t dtype, int64_t length) {
+    return moe_vector(walk_take(walk, (uint64_t)length * moe_dtype_bytes(dtype)), dtype, length);
+}
+
+static inline moe_tensor walk_matrix(moe_walk *walk, int32_t dtype, int64_t rows, int64_t columns) {
+    return moe_matrix(walk_vector(walk, dtype, rows * columns).mem, dtype, rows, columns);
+}
+
+#endif
