@@ -22,10 +22,16 @@ extern "C" {
 
 /* ---- Products ---- */
 
-#define PORTABLE_MATMUL
-#define PORTABLE_MATMUL_WGRAD
-#define PORTABLE_MATMUL_ACT
-#define PORTABLE_MATMUL_ACT_GRAD
+extern const moe_kernel portable_matmul_dot, portable_matmul_tensor, portable_matmul_general;
+extern const moe_kernel portable_matmul_wgrad_bias, portable_matmul_wgrad_tensor,
+    portable_matmul_wgrad_general;
+extern const moe_kernel portable_matmul_act_tensor, portable_matmul_act_grad_tensor;
+
+#define PORTABLE_MATMUL &portable_matmul_dot, &portable_matmul_tensor, &portable_matmul_general,
+#define PORTABLE_MATMUL_WGRAD                                                                      \
+    &portable_matmul_wgrad_bias, &portable_matmul_wgrad_tensor, &portable_matmul_wgrad_general,
+#define PORTABLE_MATMUL_ACT &portable_matmul_act_tensor,
+#define PORTABLE_MATMUL_ACT_GRAD &portable_matmul_act_grad_tensor,
 
 /* ---- Vtables ---- */
 

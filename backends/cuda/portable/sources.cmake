@@ -3,5 +3,7 @@
 set(MOE_PORTABLE_RUNTIME ${CMAKE_CURRENT_LIST_DIR}/runtime.c)
 set(MOE_PORTABLE_KERNELS
   probe.cu
+  matmul.cu matmul_wgrad.cu matmul_act.cu matmul_act_grad.cu
+  products/bias_gradient.cu products/partials.cu products/runs.cu
 )
 list(TRANSFORM MOE_PORTABLE_KERNELS PREPEND ${CMAKE_CURRENT_LIST_DIR}/)

@@ -1,0 +1,87 @@
+/* w[e] x[r] for every row: what matmul, matmul_act and matmul_act_grad have in common. A block
+ * takes one run of rows by one piece of the outputs. The epilogue says which, and what follows:
+ *
+ *     int width;                                 the outputs of a row
+ *     int piece;                                 those that a block takes
+ *     Edge weight_edge(Span outputs) const;      the rows of w that they need
+ *     void finish<Loop>(Run, Span outputs) const;
+ */
+#ifndef MOE_PORTABLE_PRODUCTS_ROW_PRODUCT_CUH
+#define MOE_PORTABLE_PRODUCTS_ROW_PRODUCT_CUH
+
+#include "tensor_loop.cuh"
+
+struct RowProduct {
+    Matrices x, w;
+    const int32_t *index;
+    Runs runs;
+    uint32_t *fault;
+};
+
+template <class Loop, class Epilogue>
+__global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
+    multiply_rows(RowProduct product, Epilogue epilogue, int pieces) {
+    await_earlier_kernels();
+    if (block_number() >= unsigned(product.runs.limit) * pieces)
+        return;
+    const Place place = place_in_bands(block_number(), product.runs.limit, pieces);
+    const Run run = product.runs[place.row];
+    if (run.rows.count == 0)
+        return;
+    const Span outputs = piece_of(epilogue.width, epilogue.piece, place.column);
+
+    /* Unowned rows are a product of no depth, which reads no index. */
+    const bool owned = run.expert >= 0;
+    const Operand x = {product.x.first, owned ? product.index : nullptr, product.x.rows,
+                       product.fault, Edge::of(run.rows)};
+    const Operand w = {product.w[owned ? run.expert : 0], nullptr, product.w.rows, nullptr,
+                       epilogue.weight_edge(outputs)};
+    Loop::multiply(x, w, {0, owned ? product.x.columns : 0});
+    epilogue.template finish<Loop>(run, outputs);
+}
+
+/* The operands of a call, on the host. */
+struct RowOperands {
+    const moe_tensor &x, &index, &offsets, &w;
+    bool with_unowned;
+
+    Runs runs(int length = TILE) const {
+        return runs_of(offsets, (moe_present(&index) ? index : x).shape[0], length, with_unowned);
+    }
+
+    bool suit_tensor_loop() const {
+        return tensor_loop_reads(x) && tensor_loop_reads(as_stored(w));
+    }
+
+    /* Enqueues the tables of runs, and describes the product for a kernel. */
+    moe_status prepare(const moe_launch *launch, int run_length, RowProduct &product) const {
+        product = {matrices_of(x), matrices_of(as_stored(w)), data_of<int32_t>(index),
+                   runs(run_length), device_of(launch).fault};
+        return product.runs.tabulate(launch);
+    }
+
+    /* `Plain` and `Transposed` are the main loops for the two layouts of w. */
+    template <class Plain, class Transposed, class Epilogue>
+    moe_status multiply(const moe_launch *launch, const Epilogue &epilogue) const {
+        RowProduct product;
+        if (const moe_status status = prepare(launch, TILE, product))
+            return status;
+        const int64_t pieces = ceil_div(int64_t(epilogue.width), epilogue.piece);
+        return enqueue(launch,
+                       is_transposed(w) ? multiply_rows<Transposed, Epilogue>
+                                        : multiply_rows<Plain, Epilogue>,
+                       grid_of(product.runs.limit * pieces), Plain::THREADS, Plain::SHARED_BYTES,
+                       product, epilogue, int(pieces));
+    }
+
+    template <class Epilogue>
+    moe_status multiply_on_tensor_loop(const moe_launch *launch, const Epilogue &epilogue) const {
+        return with_half_type(x.dtype, [&](auto tag) {
+            using T = typename decltype(tag)::type;
+            return multiply<TensorLoop<T, false, false>, TensorLoop<T, false, true>>(launch,
+                                                                                     epilogue);
+        });
+    }
+};
+
+#endif

@@ -1,0 +1,87 @@
+/* The plain epilogue: out = sums + bias, or out += sums. */
+#ifndef MOE_PORTABLE_PRODUCTS_STORE_CUH
+#define MOE_PORTABLE_PRODUCTS_STORE_CUH
+
+#include "matrix.h"
+#include "tile.cuh"
+
+/* The OCTET biases from `column` on, as far as `end`. Zeros if there is no bias or no expert. */
+DEVICE void read_bias(const AnyFloats &bias, int expert, int column, int end,
+                      float (&values)[OCTET]) {
+#pragma unroll
+    for (int i = 0; i < OCTET; i++)
+        values[i] = 0.0f;
+    if (!bias.data || expert < 0)
+        return;
+#pragma unroll
+    for (int i = 0; i < OCTET; i++)
+        values[i] = bias.get(expert, column + least(i, end - column - 1));
+}
+
+struct Store {
+    AnyFloats out;
+    bool vectors; /* whether `out` is in_vectors */
+    Span rows, columns;
+    bool accumulate;
+    AnyFloats bias; /* ? */
+    int expert;
+
+    template <class Loop>
+    DEVICE void run() const {
+        using T = typename Loop::Element;
+        if (vectors && out.dtype == MOE_F32)
+            by_vectors<float, Loop::THREADS>();
+        else if (vectors && sizeof(T) == 2)
+            by_vectors<T, Loop::THREADS>();
+        else
+            by_elements<Loop::THREADS>();
+    }
+
+  private:
+    template <class T, int THREADS>
+    DEVICE void by_vectors() const {
+        constexpr int N = VECTOR_LENGTH<T>, ROW_STEP = THREADS / (TILE / OCTET);
+        const int column = threadIdx.x % (TILE / OCTET) * OCTET, top = threadIdx.x / (TILE / OCTET);
+        if (column >= columns.count)
+            return;
+        const Rows<T> to = {static_cast<T *>(out.data) + rows.begin * out.stride + columns.begin +
+                                column,
+                            out.stride};
+        if (accumulate)
+#pragma unroll 1
+            for (int row = top; row < rows.count; row += ROW_STEP)
+                prefetch(to[row]);
+        float biases[OCTET];
+        read_bias(bias, expert, columns.begin + column, columns.begin + columns.count, biases);
+
+#pragma unroll 2
+        for (int row = top; row < rows.count; row += ROW_STEP) {
+            float sums[OCTET];
+            read_sums(row, column, sums);
+#pragma unroll
+            for (int first = 0; first < OCTET; first += N) {
+                float values[N];
+                const auto old = accumulate ? Vector<T, N>::load(to[row] + first) : Vector<T, N>{};
+#pragma unroll
+                for (int i = 0; i < N; i++)
+                    values[i] = sums[first + i] + (accumulate ? old[i] : biases[first + i]);
+                Vector<T, N>::of(values).store(to[row] + first);
+            }
+        }
+    }
+
+    template <int THREADS>
+    DEVICE void by_elements() const {
+        const int column = threadIdx.x % TILE;
+        if (column >= columns.count)
+            return;
+        const int at = columns.begin + column;
+        const float added = bias.data && expert >= 0 ? bias.get(expert, at) : 0.0f;
+#pragma unroll 1
+        for (int row = threadIdx.x / TILE; row < rows.count; row += THREADS / TILE)
+            out.set(rows.begin + row, at,
+                    *sum_at(row, column) + (accumulate ? out.get(rows.begin + row, at) : added));
+    }
+};
+
+#endif
