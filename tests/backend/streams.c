@@ -1,0 +1,159 @@
+/* Streams, events, threads, and opening a device many times. */
+#include "toy.h"
+
+#include <dirent.h>
+#include <malloc.h>
+#include <pthread.h>
+#include <string.h>
+
+enum { TOKENS = 6, EXPERTS = 4, THREADS = 4, ROUNDS = 25 };
+
+static const form shape = {MOE_BF16, 64};
+
+START_TEST(an_event_makes_a_stream_wait_for_input_written_late) {
+    void *producer;
+    void *consumer;
+    REQUIRE_OK(moe_stream_create(device, &producer));
+    REQUIRE_OK(moe_stream_create(device, &consumer));
+    moe_experts_args first = toy_experts(shape, EXPERTS, FILL(matrix(MOE_I32, TOKENS, 1), 1));
+    moe_experts_args second = toy_experts(shape, EXPERTS, FILL(matrix(MOE_I32, TOKENS, 1), 2));
+    moe_experts_args delay = first;
+    delay.out = like(first.out, shape.dtype);
+    second.x = first.out;
+    moe_exec first_exec = exec_for(&first.op, NULL);
+    moe_exec second_exec = exec_for(&second.op, NULL);
+    first_exec.stream = producer;
+    second_exec.stream = consumer;
+    upload_operands(&first.op);
+    upload_operands(&second.op);
+
+    void *start;
+    void *written;
+    REQUIRE_OK(moe_event_record(device, producer, &start));
+    for (int round = 0; round < ROUNDS; round++)
+        REQUIRE_OK(moe_experts(device, &delay, &first_exec));
+    REQUIRE_OK(moe_experts(device, &first, &first_exec));
+    REQUIRE_OK(moe_event_record(device, producer, &written));
+    REQUIRE_OK(moe_event_await(device, consumer, written));
+    REQUIRE_OK(moe_experts(device, &second, &second_exec));
+    REQUIRE_OK(moe_sync(device, consumer));
+    download(second.out);
+    EXPECT(second.out, 12);
+
+    double seconds = 0;
+    REQUIRE_OK(moe_event_seconds(device, start, written, &seconds));
+    REQUIRE(seconds > 0, "%g seconds", seconds);
+    moe_event_destroy(device, start);
+    moe_event_destroy(device, written);
+    moe_stream_destroy(device, producer);
+    moe_stream_destroy(device, consumer);
+}
+END_TEST
+
+typedef struct worker {
+    pthread_t thread;
+    int number;
+    moe_experts_args args;
+    moe_exec exec;
+    char failure[256];
+} worker;
+
+/* Every round has other ids, and expert e's answer e + 1 is the bf16 number with these bits. */
+static const char *run_rounds(worker *self) {
+    static const uint16_t answers[EXPERTS] = {0x3f80, 0x4000, 0x4040, 0x4080};
+    void *stream = self->exec.stream;
+    for (int round = 0; round < ROUNDS; round++) {
+        int32_t ids[TOKENS];
+        uint16_t out[TOKENS][64];
+        for (int token = 0; token < TOKENS; token++)
+            ids[token] = (token * self->number + round) % EXPERTS;
+        if (moe_upload(device, stream, self->args.ids.mem, ids, sizeof ids) ||
+            moe_experts(device, &self->args, &self->exec) ||
+            moe_download(device, stream, out, self->args.out.mem, sizeof out))
+            return moe_last_error();
+        for (int token = 0; token < TOKENS; token++)
+            for (int i = 0; i < COUNT(*out); i++)
+                if (out[token][i] != answers[ids[token]])
+                    return "a wrong answer";
+    }
+    return "";
+}
+
+static void *work(void *argument) {
+    worker *self = argument;
+    strncat(self->failure, run_rounds(self), sizeof self->failure - 1);
+    return NULL;
+}
+
+START_TEST(threads_share_a_device) {
+    worker workers[THREADS];
+    for (int i = 0; i < THREADS; i++) {
+        worker *each = &workers[i];
+        *each =
+            (worker){.number = i, .args = toy_experts(shape, EXPERTS, matrix(MOE_I32, TOKENS, 1))};
+        each->exec = exec_for(&each->args.op, NULL);
+        upload_operands(&each->args.op);
+        if (i >= 2) /* the first two share the default stream */
+            REQUIRE_OK(moe_stream_create(device, &each->exec.stream));
+    }
+    for (int i = 0; i < THREADS; i++)
+        ck_assert_int_eq(pthread_create(&workers[i].thread, NULL, work, &workers[i]), 0);
+    for (int i = 0; i < THREADS; i++) {
+        pthread_join(workers[i].thread, NULL);
+        moe_stream_destroy(device, workers[i].exec.stream);
+    }
+    for (int i = 0; i < THREADS; i++)
+        ck_assert_str_eq(workers[i].failure, "");
+}
+END_TEST
+
+static void open_and_close(int times) {
+    for (int i = 0; i < times; i++) {
+        moe_device *other;
+        moe_mem mem;
+        void *stream;
+        void *event;
+        REQUIRE_OK(moe_open(NULL, NULL, &other));
+        REQUIRE_OK(moe_alloc(other, 4096, &mem));
+        REQUIRE_OK(moe_stream_create(other, &stream));
+        REQUIRE_OK(moe_event_record(other, stream, &event));
+        REQUIRE_OK(moe_sync(other, stream));
+        moe_event_destroy(other, event);
+        moe_stream_destroy(other, stream);
+        moe_free(other, mem);
+        moe_close(other);
+    }
+}
+
+static int open_files(void) {
+    DIR *folder = opendir("/proc/self/fd");
+    REQUIRE(folder, "cannot list the open files");
+    int count = 0;
+    while (readdir(folder))
+        count++;
+    closedir(folder);
+    return count;
+}
+
+static int64_t heap_bytes(void) { return (int64_t)(mallinfo2().uordblks + mallinfo2().hblkhd); }
+
+/* The first opens fill the caches of malloc and of the driver. The smallest leak, one malloc an
+ * open, would take 32 bytes each. */
+START_TEST(a_thousand_opens_leak_nothing) {
+    enum { OPENS = 1000 };
+    open_and_close(20);
+    const int files = open_files();
+    const int64_t heap = heap_bytes();
+    open_and_close(OPENS);
+    REQUIRE(heap_bytes() - heap < 16L * OPENS, "the heap grew by %ld bytes", heap_bytes() - heap);
+    ck_assert_int_eq(open_files(), files);
+}
+END_TEST
+
+Suite *streams_suite(void) {
+    Suite *suite = suite_create("streams");
+    add_test(suite, an_event_makes_a_stream_wait_for_input_written_late);
+    add_test(suite, threads_share_a_device);
+    add_tagged_test(suite, a_thousand_opens_leak_nothing, 1, "opens");
+    return suite;
+}
