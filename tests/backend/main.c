@@ -12,8 +12,8 @@ Suite *addresses_suite(void);
 Suite *streams_suite(void);
 
 int main(void) {
-    Suite *const suites[] = {routing_suite(),  plans_suite(),       movement_suite(),
-                             products_suite(), activations_suite(), experts_suite(),
-                             recipes_suite(),  addresses_suite(),   streams_suite()};
-    return run_suites(suites, COUNT(suites));
+    Suite *const suites[] = {
+        routing_suite(), plans_suite(),   movement_suite(),  products_suite(), activations_suite(),
+        experts_suite(), recipes_suite(), addresses_suite(), streams_suite(),  NULL};
+    return run_suites(suites);
 }

@@ -1,7 +1,7 @@
 /* moe/dlpack.h */
-#include "suite.h"
-
 #include <moe/dlpack.h>
+
+#include "suite.h"
 
 #include <string.h>
 

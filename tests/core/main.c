@@ -7,6 +7,7 @@ Suite *rounding_suite(void);
 Suite *dlpack_suite(void);
 
 int main(void) {
-    Suite *const suites[] = {validation_suite(), loader_suite(), rounding_suite(), dlpack_suite()};
-    return run_suites(suites, COUNT(suites));
+    Suite *const suites[] = {validation_suite(), loader_suite(), rounding_suite(), dlpack_suite(),
+                             NULL};
+    return run_suites(suites);
 }

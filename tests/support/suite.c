@@ -21,7 +21,7 @@ void add_tagged_test(Suite *suite, const TTest *test, int count, const char *tag
     suite_add_tcase(suite, test_case);
 }
 
-int run_suites(Suite *const *suites, int count) {
+int run_suites(Suite *const *suites) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     if (moe_open(NULL, NULL, &device) != MOE_OK) {
         fprintf(stderr, "%s\n", moe_last_error());
@@ -30,8 +30,8 @@ int run_suites(Suite *const *suites, int count) {
     printf("Testing %s on %s\n", moe_describe(device).backend, moe_describe(device).name);
 
     SRunner *runner = srunner_create(NULL);
-    for (int i = 0; i < count; i++)
-        srunner_add_suite(runner, suites[i]);
+    for (; *suites; suites++)
+        srunner_add_suite(runner, *suites);
     srunner_set_fork_status(runner, CK_NOFORK); /* GPU drivers do not survive a fork */
     srunner_run_all(runner, CK_ENV);
     const bool passed = srunner_ntests_run(runner) > 0 && srunner_ntests_failed(runner) == 0;

@@ -26,7 +26,7 @@ static inline void add_loop(Suite *suite, const TTest *test, int count) {
 
 static inline void add_test(Suite *suite, const TTest *test) { add_loop(suite, test, 1); }
 
-/* Opens MOE_BACKEND, runs the suites and returns the exit status. */
-int run_suites(Suite *const *suites, int count);
+/* Opens MOE_BACKEND, runs the suites up to a NULL, and returns the exit status. */
+int run_suites(Suite *const *suites);
 
 #endif
