@@ -1,0 +1,184 @@
+"""Makes C operations into operators of `torch.ops.libmoe`.
+
+The dispatcher costs more host time than a decode step's kernels take, so a call goes through it
+only when something there needs to see the call: autograd, a tracer or a tensor subclass.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from libmoe._library import SIGNATURES
+from libmoe.torch._launch import Allocate, Launcher, Tensors
+from libmoe.torch._options import SCHEMA_TYPES
+
+_library = torch.library.Library("libmoe", "DEF")
+_PLAIN = {type(None), Tensor, torch.nn.Parameter}
+
+
+def _intercepted(first: Tensor, tensors: Tensors) -> bool:
+    return bool(
+        torch.compiler.is_compiling()
+        or not _PLAIN.issuperset(map(type, tensors))
+        or first.is_meta
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def needs_grad(tensors: Tensors) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def _define(
+    name: str,
+    arguments: Sequence[str],
+    result_count: int,
+    real: Callable[..., Any],
+    fake: Callable[..., Any],
+) -> Any:
+    schema = f"{name}({', '.join(arguments)}) -> ({', '.join(['Tensor?'] * result_count)})"
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"libmoe::{name}", fake, lib=_library)
+    return getattr(torch.ops.libmoe, name).default
+
+
+def _option_arguments(options: Sequence[str]) -> list[str]:
+    return [f"{SCHEMA_TYPES[name]} {name}" for name in options]
+
+
+class Writer:
+    """A C operation as it is: it writes into tensors that the caller gives, and has no gradient."""
+
+    def __init__(self, operation: str, options: str = "") -> None:
+        operands = SIGNATURES[operation].operands
+        self.tensors = tuple(operands)
+        self.options = tuple(options.split())
+        self._launcher = Launcher(operation, self.tensors, self.options)
+        arguments = [
+            f"Tensor({name}!)? {name}" if operand.output else f"Tensor? {name}"
+            for name, operand in operands.items()
+        ]
+        arguments += _option_arguments(self.options)
+        self.op = _define(f"{operation}_into", arguments, 0, self._real, lambda *_: None)
+
+    def _real(self, *arguments: Any) -> None:
+        count = len(self.tensors)
+        self._launcher.launch(arguments[:count], arguments[count:])
+
+    def __call__(self, given: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Takes operands and options by name, and from `given` those that the operation has."""
+        values = {**(given or {}), **named}
+        tensors = [values.get(name) for name in self.tensors]
+        options = tuple([values[name] for name in self.options])
+        present = [tensor for tensor in tensors if tensor is not None]
+        if _intercepted(present[0], present):
+            self.op(*[None if tensor is None else tensor.detach() for tensor in tensors], *options)
+        else:
+            self._launcher.launch(tensors, options)
+
+
+class Backward(NamedTuple):
+    """What a gradient function is told."""
+
+    saved: dict[str, Any]  # the forward's options, carried tensors and saved tensors
+    wanted: set[str]  # the arguments that need a gradient
+    grads: dict[str, Any]  # of the results; None where a result was not used
+
+
+Gradient = Callable[[Backward], Mapping[str, Tensor | None]]
+
+
+class Operator:
+    """A C operation that returns new tensors and has a gradient.
+
+    Names are given as words in a string, and are those of the C operands.
+
+    tensors, options: the arguments. A name that is also a result is one or the other in a call.
+    carried: further tensors, which only the gradient uses.
+    results, allocate: what it returns, and how to make it. A result that is not made is None.
+    differentiable: the results that take a gradient.
+    saves: for each argument that has a gradient, the arguments and results that computing it reads.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        operation: str | None = None,
+        tensors: str,
+        options: str = "",
+        carried: str = "",
+        results: str = "out",
+        allocate: Allocate,
+        differentiable: str = "out",
+        saves: Mapping[str, str],
+        gradient: Gradient,
+    ) -> None:
+        self._launcher = launcher = Launcher(
+            operation or name, tensors.split(), options.split(), results.split(), allocate
+        )
+        self._carried = carried.split()
+        self._nothing_carried = (None,) * len(self._carried)
+        self._arguments = (*launcher.tensors, *launcher.options, *self._carried)
+        self._differentiable = differentiable.split()
+        self._saves = {argument: names.split() for argument, names in saves.items()}
+        self._gradient = gradient
+
+        arguments = [f"Tensor? {name}" for name in launcher.tensors]
+        arguments += _option_arguments(launcher.options)
+        arguments += [f"Tensor? {name}" for name in self._carried]
+        real, fake = self._boxed(launcher.launch), self._boxed(launcher.allocate)
+        self.op = _define(name, arguments, len(launcher.results), real, fake)
+        torch.library.register_autograd(
+            self.op, once_differentiable(self._backward), setup_context=self._save, lib=_library
+        )
+
+    def __call__(self, tensors: Any, options: tuple[Any, ...] = (), carried: Tensors = ()) -> Any:
+        """Returns the sequence of results. The first tensor is never None."""
+        if needs_grad(tensors) or _intercepted(tensors[0], tensors):
+            results = self.op(*tensors, *options, *(carried or self._nothing_carried))
+            return results if isinstance(results, tuple) else (results,)
+        return self._launcher.launch(tensors, options)
+
+    def _boxed(self, function: Callable[[Tensors, tuple[Any, ...]], Tensors]) -> Callable[..., Any]:
+        """Adapts a function to the dispatcher's flat arguments and bare single result."""
+        tensors_end = len(self._launcher.tensors)
+        options_end = tensors_end + len(self._launcher.options)
+
+        def boxed(*arguments: Any) -> Any:
+            results = function(arguments[:tensors_end], arguments[tensors_end:options_end])
+            return tuple(results) if len(results) > 1 else results[0]
+
+        return boxed
+
+    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        values = dict(zip(self._arguments, inputs, strict=True))
+        outputs = output if isinstance(output, tuple) else (output,)
+        named = zip(self._launcher.results, outputs, strict=True)
+        results = {name: result for name, result in named if result is not None}
+        ctx.mark_non_differentiable(*(results[n] for n in results if n not in self._differentiable))
+        ctx.set_materialize_grads(False)
+
+        ctx.wanted = {name for name in self._saves if getattr(values[name], "requires_grad", False)}
+        ctx.saved_names = sorted({name for wanted in ctx.wanted for name in self._saves[wanted]})
+        ctx.save_for_backward(*((values | results)[name] for name in ctx.saved_names))
+        # Gradient buffers change between forward and backward, which saved tensors must not.
+        ctx.kept = {name: values[name] for name in (*self._launcher.options, *self._carried)}
+
+    def _backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        gradients: Mapping[str, Tensor | None] = {}
+        if ctx.wanted and any(grad is not None for grad in grads):
+            saved = ctx.kept | dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+            named_grads = dict(zip(self._launcher.results, grads, strict=True))
+            gradients = self._gradient(Backward(saved, ctx.wanted, named_grads))
+        return tuple(gradients.get(name) for name in self._arguments)

@@ -1,0 +1,82 @@
+"""Small conversions that the operations share."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from libmoe._library import Error
+from libmoe.torch._operators import Backward
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def size(tensor: Tensor, axis: int) -> int:
+    """An axis's length, or 0 if the rank is wrong, so that the library gets to say so."""
+    return tensor.shape[axis] if -tensor.dim() <= axis < tensor.dim() else 0
+
+
+def indices(beside: Tensor, *shape: int) -> Tensor:
+    return beside.new_empty(shape, dtype=torch.int32)
+
+
+def floats(beside: Tensor, *shape: int) -> Tensor:
+    return beside.new_empty(shape, dtype=torch.float32)
+
+
+def widened(tensor: Tensor | None) -> Tensor | None:
+    """Routing weights and biases are f32, but many models hold them in their own dtype."""
+    return tensor.float() if tensor is not None and tensor.dtype in _HALVES else tensor
+
+
+def dense_rows(matrix: Tensor) -> Tensor:
+    """Copies a matrix only if its rows have gaps or overlap, as the gradient of a sum's do."""
+    if matrix.stride(-1) == 1 and matrix.stride(0) >= matrix.shape[-1]:
+        return matrix
+    return matrix.contiguous()
+
+
+def autocast(operands: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    """Under autocast, gives the operands of a product its dtype, as torch does for `linear`."""
+    first = operands[0]
+    if not torch._C._is_any_autocast_enabled() or first is None:
+        return operands
+    if not torch.is_autocast_enabled(first.device.type):
+        return operands
+    dtype = torch.get_autocast_dtype(first.device.type)
+    eligible = (torch.float32, *_HALVES)
+    return tuple([t.to(dtype) if t is not None and t.dtype in eligible else t for t in operands])
+
+
+def buffer_names(parameters: Sequence[str]) -> str:
+    """The carried tensors of an operator whose parameters' gradients may accumulate."""
+    return " ".join(f"{name}_buffer" for name in parameters)
+
+
+def buffers(
+    accumulate: Mapping[str, Tensor] | None, parameters: Sequence[str]
+) -> tuple[Tensor | None, ...]:
+    """The `accumulate` keyword as carried tensors."""
+    if not accumulate:
+        return ()
+    for name in accumulate:
+        if name not in parameters:
+            raise Error(f"accumulate names {name!r}; expected any of {', '.join(parameters)}")
+    return tuple([accumulate.get(name) for name in parameters])
+
+
+def parameter_gradients(
+    backward: Backward, parameters: Sequence[str]
+) -> tuple[dict[str, Tensor | bool], dict[str, Tensor]]:
+    """Where the wanted parameters' gradients go: the C call's arguments, and those for autograd.
+
+    A gradient has its parameter's strides, so that autograd takes it without a copy. One with a
+    buffer is added there instead. A call adds to all or to none, so the others then start at zero.
+    """
+    saved = backward.saved
+    wanted = {name: saved[f"{name}_buffer"] for name in parameters if name in backward.wanted}
+    buffered = {name: buffer for name, buffer in wanted.items() if buffer is not None}
+    make = torch.zeros_like if buffered else torch.empty_like
+    fresh = {name: make(saved[name]) for name in wanted if name not in buffered}
+    arguments = {f"d{name}": tensor for name, tensor in (buffered | fresh).items()}
+    return {"accumulate": bool(buffered), **arguments}, fresh
