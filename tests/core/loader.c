@@ -61,6 +61,24 @@ START_TEST(a_description_says_what_was_passed_over) {
 }
 END_TEST
 
+START_TEST(an_older_kernel_never_gets_an_option_that_it_does_not_know) {
+    moe_device *older;
+    setenv("MOE_PLUGIN_PATH", BROKEN_PLUGINS, 1);
+    REQUIRE_OK(moe_open("older", NULL, &older));
+    unsetenv("MOE_PLUGIN_PATH");
+    moe_act_grad_args args = {OP(ACT_GRAD), .h = matrix(MOE_F32, 1, 2), .da = matrix(MOE_F32, 1, 1),
+                              .dh = matrix(MOE_F32, 1, 2)};
+    moe_choice choice;
+    REQUIRE_OK(moe_query(older, &args.op, NULL, &choice));
+    ck_assert_str_eq(choice.kernel, "older");
+    args.dscale = vector(MOE_F32, 1);
+    EXPECT_REFUSAL(moe_query(older, &args.op, NULL, &choice), MOE_UNSUPPORTED,
+                   "no kernel of older");
+    ck_assert_str_eq(moe_kernel_name(older, MOE_OP_LAYER, 0), "recipe");
+    moe_close(older);
+}
+END_TEST
+
 static const char *const relative_paths[] = {"", ":", ".", "./", "/nowhere:."};
 
 START_TEST(a_plugin_in_the_current_folder_is_never_loaded) {
@@ -81,6 +99,7 @@ Suite *loader_suite(void) {
     add_loop(suite, a_bad_name_is_quoted, COUNT(bad_specs));
     add_test(suite, a_list_gives_every_reason_and_never_falls_through);
     add_test(suite, a_description_says_what_was_passed_over);
+    add_test(suite, an_older_kernel_never_gets_an_option_that_it_does_not_know);
     add_loop(suite, a_plugin_in_the_current_folder_is_never_loaded, COUNT(relative_paths));
     return suite;
 }
