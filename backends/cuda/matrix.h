@@ -5,7 +5,7 @@
 
 #include <type_traits>
 
-#include "platform.h"
+#include <platform.h> /* by the include path, as HIP on NVIDIA supplies its own */
 
 /* ---- Multiplying blocks of 16 by 16 ---- */
 

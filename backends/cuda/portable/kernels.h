@@ -22,10 +22,10 @@ extern "C" {
 
 /* ---- Products ---- */
 
-extern const moe_kernel portable_matmul_dot, portable_matmul_tensor, portable_matmul_general;
-extern const moe_kernel portable_matmul_wgrad_bias, portable_matmul_wgrad_tensor,
+extern moe_kernel portable_matmul_dot, portable_matmul_tensor, portable_matmul_general;
+extern moe_kernel portable_matmul_wgrad_bias, portable_matmul_wgrad_tensor,
     portable_matmul_wgrad_general;
-extern const moe_kernel portable_matmul_act_tensor, portable_matmul_act_grad_tensor;
+extern moe_kernel portable_matmul_act_tensor, portable_matmul_act_grad_tensor;
 
 #define PORTABLE_MATMUL &portable_matmul_dot, &portable_matmul_tensor, &portable_matmul_general,
 #define PORTABLE_MATMUL_WGRAD                                                                      \

@@ -111,9 +111,8 @@ moe_status dot_run(const moe_launch *launch, const moe_op *op) {
 
 } // namespace
 
-const moe_kernel portable_matmul_dot = {"portable.dot", sizeof(moe_matmul_args), dot_accepts,
-                                        dot_run};
-const moe_kernel portable_matmul_tensor = {"portable.tensor", sizeof(moe_matmul_args),
-                                           tensor_accepts, tensor_run};
-const moe_kernel portable_matmul_general = {"portable.general", sizeof(moe_matmul_args),
-                                            general_accepts, general_run};
+moe_kernel portable_matmul_dot = {"portable.dot", sizeof(moe_matmul_args), dot_accepts, dot_run};
+moe_kernel portable_matmul_tensor = {"portable.tensor", sizeof(moe_matmul_args), tensor_accepts,
+                                     tensor_run};
+moe_kernel portable_matmul_general = {"portable.general", sizeof(moe_matmul_args), general_accepts,
+                                      general_run};

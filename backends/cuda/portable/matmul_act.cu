@@ -97,4 +97,4 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
 
 } // namespace
 
-const moe_kernel portable_matmul_act_tensor = {"portable.tensor", sizeof(Args), accepts, run};
+moe_kernel portable_matmul_act_tensor = {"portable.tensor", sizeof(Args), accepts, run};

@@ -129,9 +129,8 @@ moe_status bias_run(const moe_launch *launch, const moe_op *op) {
 
 } // namespace
 
-const moe_kernel portable_matmul_wgrad_bias = {"portable.bias", sizeof(Args), bias_accepts,
-                                               bias_run};
-const moe_kernel portable_matmul_wgrad_tensor = {"portable.tensor", sizeof(Args), tensor_accepts,
-                                                 tensor_run};
-const moe_kernel portable_matmul_wgrad_general = {"portable.general", sizeof(Args), general_accepts,
-                                                  general_run};
+moe_kernel portable_matmul_wgrad_bias = {"portable.bias", sizeof(Args), bias_accepts, bias_run};
+moe_kernel portable_matmul_wgrad_tensor = {"portable.tensor", sizeof(Args), tensor_accepts,
+                                           tensor_run};
+moe_kernel portable_matmul_wgrad_general = {"portable.general", sizeof(Args), general_accepts,
+                                            general_run};

@@ -25,6 +25,9 @@ constexpr int OPERAND_BYTES = TILE * LINE_BYTES, STAGE_BYTES = 2 * OPERAND_BYTES
 constexpr int WARP_ROWS = 2, WARP_COLUMNS = MATRIX_THREADS / MATRIX_LANES / WARP_ROWS;
 constexpr int ROW_STRIPS = TILE / STRIP / WARP_ROWS, COLUMN_STRIPS = TILE / STRIP / WARP_COLUMNS;
 
+/* Fragments are read a step ahead, unless they are too large for two sets of registers. */
+constexpr int FRAGMENT_SETS = sizeof(Fragment) <= 16 ? 2 : 1;
+
 /* Each line permutes its vectors, so that a column of them covers all banks. */
 DEVICE int vector_offset(int line, int vector) {
     return line * LINE_BYTES + (vector ^ (line & (LINE_VECTORS - 1))) * VECTOR_BYTES;
@@ -171,16 +174,16 @@ template <class T, bool LEFT_ACROSS, bool RIGHT_ACROSS, int STRIPS>
 class Warp {
     const int row = threadIdx.x / MATRIX_LANES / WARP_COLUMNS;
     const int column = threadIdx.x / MATRIX_LANES % WARP_COLUMNS;
-    Fragment left[2][STRIPS], right[2][COLUMN_STRIPS]; /* of even and odd steps */
+    Fragment left[FRAGMENT_SETS][STRIPS], right[FRAGMENT_SETS][COLUMN_STRIPS];
     Accumulator blocks[STRIPS][COLUMN_STRIPS] = {};
 
   public:
     DEVICE Warp() {}
 
     DEVICE void load(const unsigned char *stage, int step) {
-        load_strips<LEFT_ACROSS, false, WARP_ROWS>(stage, row, step, left[step % 2]);
+        load_strips<LEFT_ACROSS, false, WARP_ROWS>(stage, row, step, left[step % FRAGMENT_SETS]);
         load_strips<RIGHT_ACROSS, true, WARP_COLUMNS>(stage + OPERAND_BYTES, column, step,
-                                                      right[step % 2]);
+                                                      right[step % FRAGMENT_SETS]);
     }
 
     DEVICE void multiply(int step) {
@@ -188,7 +191,8 @@ class Warp {
         for (int i = 0; i < STRIPS; i++)
 #pragma unroll
             for (int j = 0; j < COLUMN_STRIPS; j++)
-                multiply_add<T>(blocks[i][j], left[step % 2][i], right[step % 2][j]);
+                multiply_add<T>(blocks[i][j], left[step % FRAGMENT_SETS][i],
+                                right[step % FRAGMENT_SETS][j]);
     }
 
     DEVICE void write_sums() const {
@@ -220,6 +224,8 @@ DEVICE void consume(Feed &feed, int depth) {
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
             const int next = (step + 1) % STEPS;
+            if (FRAGMENT_SETS == 1)
+                warp.multiply(step);
             if (next == 0) {
                 filling = current;
                 current = current == (COPY_STAGES - 1) * STAGE_BYTES ? 0 : current + STAGE_BYTES;
@@ -228,7 +234,8 @@ DEVICE void consume(Feed &feed, int depth) {
             warp.load(ring + current, next);
             if (next < COPY_BURSTS)
                 feed.start(ring + filling, next);
-            warp.multiply(step);
+            if (FRAGMENT_SETS == 2)
+                warp.multiply(step);
         }
     }
     commit_copies();
