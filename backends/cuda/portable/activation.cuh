@@ -75,7 +75,7 @@ struct Relu {
         const float positive = max_or_nan(g, 0.0f);
         if (squared)
             return {positive * positive, 2.0f * positive};
-        return {positive, min_or_nan(ceilf(positive), 1.0f)};
+        return {positive, g <= 0.0f ? 0.0f : 1.0f};
     }
 };
 

@@ -126,6 +126,20 @@ inline AnyInts ints_of(const moe_tensor &tensor) {
     return {data_of(tensor), tensor.dtype == MOE_I64};
 }
 
+/* How many of 0..count-1 pass a test that, once failed, stays failed: a binary search. */
+template <class Test>
+DEVICE int count_while(int count, Test passes) {
+    int low = 0;
+    while (low < count) {
+        const int middle = low + (count - low) / 2;
+        if (passes(middle))
+            low = middle + 1;
+        else
+            count = middle;
+    }
+    return low;
+}
+
 DEVICE void raise_fault(uint32_t *fault) { *static_cast<volatile uint32_t *>(fault) = 1; }
 
 /* An entry of a map: itself if it is below `count`, or else -1. Only -1 does so with no fault. */

@@ -9,16 +9,23 @@
 extern "C" {
 #endif
 
-#define PORTABLE_ROUTE
-#define PORTABLE_ROUTE_GRAD
-#define PORTABLE_PLAN
-#define PORTABLE_PLAN_CHUNKS
-#define PORTABLE_GATHER
-#define PORTABLE_COMBINE
-#define PORTABLE_COMBINE_WGRAD
-#define PORTABLE_ACT
-#define PORTABLE_ACT_GRAD
-#define PORTABLE_ROUTER
+/* No kernel is const: HIP's compiler would copy it to the device, where its functions do not link.
+ */
+extern moe_kernel portable_route_sorted, portable_route_warp, portable_route_grad, portable_router;
+extern moe_kernel portable_plan, portable_plan_chunks;
+extern moe_kernel portable_gather_by_token, portable_gather_by_row;
+extern moe_kernel portable_combine, portable_combine_wgrad, portable_act, portable_act_grad;
+
+#define PORTABLE_ROUTE &portable_route_sorted, &portable_route_warp,
+#define PORTABLE_ROUTE_GRAD &portable_route_grad,
+#define PORTABLE_PLAN &portable_plan,
+#define PORTABLE_PLAN_CHUNKS &portable_plan_chunks,
+#define PORTABLE_GATHER &portable_gather_by_token, &portable_gather_by_row,
+#define PORTABLE_COMBINE &portable_combine,
+#define PORTABLE_COMBINE_WGRAD &portable_combine_wgrad,
+#define PORTABLE_ACT &portable_act,
+#define PORTABLE_ACT_GRAD &portable_act_grad,
+#define PORTABLE_ROUTER &portable_router,
 
 /* ---- Products ---- */
 
@@ -48,11 +55,10 @@ extern moe_kernel portable_matmul_act_tensor, portable_matmul_act_grad_tensor;
 
 /* The whole vtable of a plugin that has no kernels of its own. */
 #define PORTABLE_SLOTS                                                                             \
-    PORTABLE_MEMORY_SLOTS, [MOE_OP_ROUTER] = GPU_SLOT(PORTABLE_ROUTER),                            \
-                           [MOE_OP_MATMUL] = GPU_SLOT(PORTABLE_MATMUL),                            \
-                           [MOE_OP_MATMUL_WGRAD] = GPU_SLOT(PORTABLE_MATMUL_WGRAD),                \
-                           [MOE_OP_MATMUL_ACT] = GPU_SLOT(PORTABLE_MATMUL_ACT),                    \
-                           [MOE_OP_MATMUL_ACT_GRAD] = GPU_SLOT(PORTABLE_MATMUL_ACT_GRAD)
+    [MOE_OP_ROUTER] = GPU_SLOT(PORTABLE_ROUTER), [MOE_OP_MATMUL] = GPU_SLOT(PORTABLE_MATMUL),      \
+    [MOE_OP_MATMUL_WGRAD] = GPU_SLOT(PORTABLE_MATMUL_WGRAD),                                       \
+    [MOE_OP_MATMUL_ACT] = GPU_SLOT(PORTABLE_MATMUL_ACT),                                           \
+    [MOE_OP_MATMUL_ACT_GRAD] = GPU_SLOT(PORTABLE_MATMUL_ACT_GRAD), PORTABLE_MEMORY_SLOTS
 
 #ifdef __cplusplus
 }

@@ -67,11 +67,12 @@ static gpuError_t describe_device(gpu_device *device, moe_hardware *hardware) {
 
 /* A binding may open a device on its first call, while the thread captures a graph. Capture forbids
  * allocation unless the thread relaxes it for the while. */
-static gpuError_t map_fault_word(gpu_device *device) {
+static gpuError_t start_device(gpu_device *device) {
     gpuStreamCaptureMode mode = gpuStreamCaptureModeRelaxed;
     gpu_call call = {gpuThreadExchangeStreamCaptureMode(&mode), -1};
     if (call.status != gpuSuccess)
         return call.status;
+    ATTEMPT(call, gpu_probe(&device->code_version));
     ATTEMPT(call, gpuHostAlloc((void **)&device->host_fault, sizeof(uint32_t), gpuHostAllocMapped));
     ATTEMPT(call, gpuHostGetDevicePointer((void **)&device->fault, device->host_fault, 0));
     if (call.status == gpuSuccess)
@@ -98,8 +99,7 @@ moe_status gpu_open(int32_t ordinal, void *native, void **device, moe_hardware *
     opened->ordinal = ordinal;
     gpu_call call = gpu_enter(opened);
     ATTEMPT(call, describe_device(opened, hardware));
-    ATTEMPT(call, gpu_probe(&opened->code_version));
-    ATTEMPT(call, map_fault_word(opened));
+    ATTEMPT(call, start_device(opened));
     if (gpu_leave(call, "start the device", error) != MOE_OK) {
         gpu_close(opened);
         return MOE_UNAVAILABLE;

@@ -1,4 +1,4 @@
-/* Sums and scans across a warp: a logical group of 32 lanes, so a wavefront of 64 is two of them.
+/* Sums and scans. A warp is a logical group of 32 lanes, so a wavefront of 64 is two of them.
  * Blocks are one-dimensional, and a whole number of warps. */
 #ifndef MOE_PORTABLE_WARP_CUH
 #define MOE_PORTABLE_WARP_CUH
@@ -23,6 +23,15 @@ DEVICE T warp_sum(T value, int lanes = WARP) {
     return value;
 }
 
+/* Likewise the largest value. A NaN is passed over. */
+DEVICE float warp_largest(float value, int lanes = WARP) {
+#pragma unroll
+    for (int step = WARP / 2; step > 0; step /= 2)
+        if (step < lanes)
+            value = fmaxf(value, shuffle_xor(value, step));
+    return value;
+}
+
 /* The sum over this lane and the earlier ones. */
 template <class T>
 DEVICE T warp_scan(T value) {
@@ -33,6 +42,29 @@ DEVICE T warp_scan(T value) {
             value += earlier;
     }
     return value;
+}
+
+template <class T>
+struct Scan {
+    T before, total;
+};
+
+/* The sums over the block's earlier threads, and over them all. It is a barrier. */
+template <class T>
+DEVICE Scan<T> block_scan(T value) {
+    __shared__ T warp_totals[WARP];
+    const T within_warp = warp_scan(value);
+    __syncthreads();
+    if (lane_id() == WARP - 1)
+        warp_totals[warp_id()] = within_warp;
+    __syncthreads();
+    Scan<T> scan = {within_warp - value, 0};
+#pragma unroll 8
+    for (int warp = 0; warp < int(blockDim.x / WARP); warp++) {
+        scan.before += warp < warp_id() ? warp_totals[warp] : 0;
+        scan.total += warp_totals[warp];
+    }
+    return scan;
 }
 
 #endif

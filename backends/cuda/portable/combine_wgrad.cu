@@ -1,0 +1,132 @@
+/* dweights[s] = dot(the slot's row of src, its token's row of dout).
+ *
+ * A block takes a token, and holds each vector of dout against the rows of several slots at once.
+ */
+#include "kernels.h"
+#include "slots.cuh"
+#include "tiling.cuh"
+
+namespace {
+
+constexpr int MAX_THREADS = 128;
+
+/* The loads in flight are COUNT vectors of each of BATCH slots. */
+constexpr int BATCH = 4;
+template <int N>
+constexpr int COUNT = N > 1 ? 2 : 8;
+
+template <class T>
+struct Dots {
+    Rows<T> src, dout;
+    SlotMap map;
+    float *dweights;
+    int tokens, rows, vectors;
+    uint32_t *fault;
+};
+
+/* Adds this thread's piece of each row's dot product. */
+template <class T, int N>
+DEVICE void add_piece(const Dots<T> &call, int token, const int (&rows)[BATCH], Piece piece,
+                      float (&sums)[BATCH]) {
+    using V = Vector<T, N>;
+    V dout[COUNT<N>], src[BATCH][COUNT<N>];
+#pragma unroll
+    for (int i = 0; i < COUNT<N>; i++) {
+        dout[i] = piece.has(i) ? V::load(call.dout[token] + piece[i] * N) : V();
+#pragma unroll
+        for (int k = 0; k < BATCH; k++)
+            src[k][i] =
+                rows[k] >= 0 && piece.has(i) ? V::load(call.src[rows[k]] + piece[i] * N) : V();
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT<N>; i++)
+#pragma unroll
+        for (int k = 0; k < BATCH; k++)
+#pragma unroll
+            for (int j = 0; j < N; j++)
+                sums[k] = fmaf(src[k][i][j], dout[i][j], sums[k]);
+}
+
+template <class T, int N>
+DEVICE void dot_slots(const Dots<T> &call, int token, uint32_t first, uint32_t end) {
+    __shared__ float warp_sums[BATCH][MAX_THREADS / WARP];
+    int rows[BATCH];
+#pragma unroll
+    for (int k = 0; k < BATCH; k++)
+        rows[k] = first + k < end ? call.map.rows[first + k] : -1;
+#pragma unroll
+    for (int k = 0; k < BATCH; k++)
+        rows[k] = checked_index(rows[k], call.rows, call.fault);
+
+    float sums[BATCH] = {};
+    const uint32_t vectors = call.vectors;
+    for (uint32_t at = threadIdx.x; at < vectors; at += COUNT<N> * blockDim.x)
+        add_piece<T, N>(call, token, rows, Piece{at, blockDim.x, vectors}, sums);
+
+    __syncthreads();
+#pragma unroll
+    for (int k = 0; k < BATCH; k++) {
+        const float sum = warp_sum(sums[k]);
+        if (lane_id() == 0)
+            warp_sums[k][warp_id()] = rows[k] < 0 ? 0.0f : sum;
+    }
+    __syncthreads();
+    if (threadIdx.x < BATCH && first + threadIdx.x < end) {
+        float sum = 0.0f;
+        for (uint32_t warp = 0; warp < blockDim.x / WARP; warp++)
+            sum += warp_sums[threadIdx.x][warp];
+        call.dweights[first + threadIdx.x] = sum;
+    }
+}
+
+/* Slots before the first token's and after the last one's. */
+template <class T>
+DEVICE void clear_unowned_slots(const Dots<T> &call) {
+    const SlotMap &map = call.map;
+    const Span owned =
+        checked_span(map.offsets[0], map.offsets[call.tokens], map.count, call.fault);
+    const uint32_t unowned = map.count - (owned.end - owned.begin);
+    for (uint32_t i = blockIdx.x * blockDim.x + threadIdx.x; i < unowned;
+         i += gridDim.x * blockDim.x)
+        call.dweights[int(i) < owned.begin ? i : i - owned.begin + owned.end] = 0.0f;
+}
+
+template <class T, int N>
+__global__ void __launch_bounds__(MAX_THREADS) combine_wgrad(Dots<T> call) {
+    await_earlier_kernels();
+    for (uint32_t token = blockIdx.x; token < uint32_t(call.tokens); token += gridDim.x) {
+        const Span owned = call.map.slots_of(int(token), call.fault);
+        for (uint32_t first = owned.begin, end = owned.end; first < end; first += BATCH)
+            dot_slots<T, N>(call, int(token), first, end);
+    }
+    if (call.map.offsets)
+        clear_unowned_slots(call);
+}
+
+template <class T, int N>
+struct Job {
+    static moe_status run(const moe_launch *launch, const moe_combine_wgrad_args &args) {
+        const Dots<T> call = {rows_of<T>(args.src),
+                              rows_of<T>(args.dout),
+                              slot_map_of(args.row_of_slot, args.slot_offsets),
+                              data_of<float>(args.dweights),
+                              int(args.dout.shape[0]),
+                              int(args.src.shape[0]),
+                              int(args.dout.shape[1] / N),
+                              device_of(launch).fault};
+        const auto blocks = unsigned(least(most(args.dout.shape[0], 1), MAX_GRID_X));
+        const int threads = 1 << shift_for(call.vectors / COUNT<N>, WARP, MAX_THREADS);
+        return enqueue(launch, combine_wgrad<T, N>, blocks, threads, 0, call);
+    }
+};
+
+moe_status run(const moe_launch *launch, const moe_op *op) {
+    const auto &args = args_of<moe_combine_wgrad_args>(op);
+    return run_in_vectors<Job>(args.dout.dtype, in_vectors(args.dout.shape[1], args.dout, args.src),
+                               launch, args);
+}
+
+} // namespace
+
+moe_kernel portable_combine_wgrad = {"portable.by_token", sizeof(moe_combine_wgrad_args),
+                                     accepts_all, run};

@@ -1,0 +1,182 @@
+/* One token's routing by one warp, with every option and at any size. */
+#ifndef MOE_PORTABLE_ROUTE_CUH
+#define MOE_PORTABLE_ROUTE_CUH
+
+#include "scores.cuh"
+#include "select.cuh"
+
+struct Router {
+    moe_routing routing;
+    const float *bias;
+    int experts, group_size;
+    int group_shift; /* log2 of the lanes that share a group */
+    uint32_t *fault;
+
+    DEVICE bool ranks_logits() const { return !bias && routing.groups == 1; }
+
+    /* Softmax's denominator cancels when the weights, the largest among them, are renormalized. */
+    DEVICE bool needs_all_scores() const {
+        return !ranks_logits() || !routing.renormalize || routing.replay;
+    }
+
+    DEVICE float weight(float score, float sum) const {
+        return (routing.renormalize ? score / (sum + RENORMALIZE_EPSILON) : score) * routing.scale;
+    }
+};
+
+inline Router router_of(const moe_routing &routing, const moe_tensor &bias, int64_t experts,
+                        const gpu_device &device) {
+    int group_shift = 0;
+    while (routing.groups << (group_shift + 1) <= WARP)
+        group_shift++;
+    return {routing,     data_of<float>(bias), int(experts), int(experts / routing.groups),
+            group_shift, device.fault};
+}
+
+/* The keys of a token's experts and groups. The warp goes through the groups in rounds: each takes
+ * a few lanes, or all 32 if it is the only one. */
+template <class Logits>
+struct Keys {
+    const Router &router;
+    Logits logit;
+    Scores scores;
+
+    DEVICE int lanes() const { return 1 << router.group_shift; }
+    DEVICE int first_group() const { return lane_id() >> router.group_shift; }
+
+    template <class Visit>
+    DEVICE void for_each_expert(int group, Visit visit) const {
+        const int end = least((group + 1) * router.group_size, router.experts);
+        const int first = group * router.group_size + (lane_id() & (lanes() - 1));
+        if (router.ranks_logits()) {
+#pragma unroll 4
+            for (int expert = first; expert < end; expert += WARP)
+                visit(Candidate{key_of(logit(expert)), expert});
+            return;
+        }
+#pragma unroll 2
+        for (int expert = first; expert < end; expert += lanes()) {
+            const float bias = router.bias ? router.bias[expert] : 0.0f;
+            visit(Candidate{key_of(scores.biased(logit(expert), bias)), expert});
+        }
+    }
+
+    /* NO_KEY past the last group. */
+    DEVICE uint32_t group_key(int group) const {
+        uint32_t first = NO_KEY, second = NO_KEY;
+        const auto merge = [&](uint32_t larger, uint32_t smaller) {
+            second = most(least(first, larger), most(second, smaller));
+            first = most(first, larger);
+        };
+        for_each_expert(group, [&](Candidate expert) { merge(expert.key, NO_KEY); });
+        for (int step = 1; step < lanes(); step *= 2)
+            merge(shuffle_xor(first, step), shuffle_xor(second, step));
+        if (router.routing.group_score == MOE_GROUP_TOP2 && second != NO_KEY)
+            return key_of(value_of(first) + value_of(second));
+        return first;
+    }
+
+    /* Calls take(place, id) for each chosen expert. */
+    template <class Take>
+    DEVICE void choose(Take take) const {
+        const moe_routing &routing = router.routing;
+        const bool drops_groups = routing.keep_groups < routing.groups;
+        const int per_round = WARP >> router.group_shift;
+        /* The first round is mostly the only one, so its keys are kept. */
+        const uint32_t first_key = drops_groups ? group_key(first_group()) : NO_KEY;
+        const auto for_each_group = [&](auto visit) {
+            for (int done = 0; done < routing.groups; done += per_round) {
+                const int group = done + first_group();
+                visit(Candidate{drops_groups && done > 0 ? group_key(group) : first_key, group});
+            }
+        };
+        Candidate last_kept = {NO_KEY, INT32_MAX};
+        if (drops_groups)
+            last_kept = select_best(routing.keep_groups, for_each_group, [](int, int) {});
+        const auto for_each_kept_expert = [&](auto visit) {
+            for_each_group([&](Candidate group) {
+                if (!last_kept.ranks_above(group))
+                    for_each_expert(group.id, visit);
+            });
+        };
+        select_best(routing.top_k, for_each_kept_expert, take);
+    }
+};
+
+struct Route {
+    int id; /* or -1 */
+    float weight;
+};
+
+/* Routes the token whose logits are logit(expert) and whose slots start at `first_slot`. Lane k
+ * returns its slot k. With K up to 32 that may be all the caller needs, and it may pass null for
+ * the weights, and for the ids unless they are replayed. */
+template <class Logits>
+DEVICE Route route_token(const Router &router, Logits logit, AnyInts ids, float *weights,
+                         int first_slot) {
+    const moe_routing &routing = router.routing;
+    Scores scores = {routing.score, 0.0f, 1.0f};
+    if (router.needs_all_scores())
+        scores = scores_of(routing.score, logit, router.experts, WARP);
+
+    /* Slots past the 32nd are read back from memory, by the lane that wrote them. */
+    const auto stored_id = [&](int k) {
+        return checked_id(ids.get(first_slot + k), router.experts, router.fault);
+    };
+    int id = -1;
+    if (!routing.replay) {
+        Keys<Logits>{router, logit, scores}.choose([&](int place, int chosen) {
+            if (place == lane_id())
+                id = chosen;
+            if (place >= WARP && place % WARP == lane_id())
+                ids.set(first_slot + place, chosen);
+        });
+        if (ids.data && id >= 0)
+            ids.set(first_slot + lane_id(), id);
+    } else if (lane_id() < routing.top_k) {
+        id = stored_id(lane_id());
+    }
+
+    const float chosen_logit = id < 0 ? 0.0f : logit(id);
+    if (!router.needs_all_scores())
+        scores.peak = shuffle(chosen_logit, 0);
+    const float score = id < 0 ? 0.0f : scores(chosen_logit);
+    float sum = score;
+    for (int k = WARP + lane_id(); k < routing.top_k; k += WARP) {
+        const int later = stored_id(k);
+        sum += weights[first_slot + k] = later < 0 ? 0.0f : scores(logit(later));
+    }
+    sum = warp_sum(sum);
+    for (int k = WARP + lane_id(); k < routing.top_k; k += WARP)
+        if (stored_id(k) >= 0)
+            weights[first_slot + k] = router.weight(weights[first_slot + k], sum);
+
+    const Route route = {id, id < 0 ? 0.0f : router.weight(score, sum)};
+    if (weights && lane_id() < routing.top_k)
+        weights[first_slot + lane_id()] = route.weight;
+    return route;
+}
+
+/* The operands of route, for a kernel. */
+struct RouteCall {
+    Router router;
+    AnyFloats logits;
+    AnyInts ids;
+    float *weights;
+    int tokens;
+
+    DEVICE Route route(int token) const {
+        return route_token(router, TokenLogits{logits, token}, ids, weights,
+                           token * router.routing.top_k);
+    }
+};
+
+/* From the arguments of route or of router. */
+template <class Args>
+RouteCall route_call_of(const Args &args, const gpu_device &device) {
+    return {router_of(args.routing, args.bias, args.logits.shape[1], device),
+            floats_of(args.logits), ints_of(args.ids), data_of<float>(args.weights),
+            int(args.logits.shape[0])};
+}
+
+#endif

@@ -1,0 +1,83 @@
+/* An exact top-k by one warp, for any number of candidates. */
+#ifndef MOE_PORTABLE_SELECT_CUH
+#define MOE_PORTABLE_SELECT_CUH
+
+#include <math.h>
+
+#include "warp.cuh"
+
+/* A float as an unsigned integer of the same order, with -0 equal to 0. */
+DEVICE uint32_t ordered_bits(float value) {
+    const uint32_t bits = __float_as_uint(value + 0.0f);
+    return bits ^ (uint32_t(int32_t(bits) >> 31) | 0x80000000u);
+}
+
+/* The keys that no number has. */
+constexpr uint32_t NO_KEY = 0, NAN_KEY = 1, UNKNOWN_KEY = ~0u;
+
+DEVICE uint32_t key_of(float value) { return value != value ? NAN_KEY : ordered_bits(value); }
+
+DEVICE float value_of(uint32_t key) {
+    return __uint_as_float(key & 0x80000000u ? key ^ 0x80000000u : ~key);
+}
+
+struct Candidate {
+    uint32_t key;
+    int id;
+
+    DEVICE bool ranks_above(Candidate other) const {
+        return key > other.key || (key == other.key && id < other.id);
+    }
+};
+
+/* A lane's best few candidates, best first. */
+struct Shortlist {
+    /* One lane holds three of the best eight for one token in twenty. */
+    static constexpr int LENGTH = 3;
+    Candidate best[LENGTH] = {{NO_KEY, -1}, {NO_KEY, -1}, {NO_KEY, -1}};
+
+    /* Candidates must come in order of id. */
+    DEVICE void offer(Candidate candidate) {
+#pragma unroll
+        for (int i = LENGTH - 1; i >= 0; i--)
+            if (candidate.key > best[i].key) {
+                if (i + 1 < LENGTH)
+                    best[i + 1] = best[i];
+                best[i] = candidate;
+            }
+    }
+
+    DEVICE void pop() {
+#pragma unroll
+        for (int i = 0; i + 1 < LENGTH; i++)
+            best[i] = best[i + 1];
+        best[LENGTH - 1].key = UNKNOWN_KEY;
+    }
+};
+
+/* Calls take(place, id) in every lane for the best `count` candidates in turn, and returns the
+ * last. scan(visit) must call visit(candidate) for each of the lane's own, in order of id. It runs
+ * once, and again whenever a lane's shortlist is used up. */
+template <class Scan, class Take>
+DEVICE Candidate select_best(int count, Scan scan, Take take) {
+    Candidate last = {UNKNOWN_KEY, -1};
+    for (int place = 0; place < count;) {
+        Shortlist list;
+        scan([&](Candidate candidate) {
+            list.offer({last.ranks_above(candidate) ? candidate.key : NO_KEY, candidate.id});
+        });
+        for (; place < count; place++) {
+            const Candidate mine = list.best[0];
+            const uint32_t key = warp_max(mine.key);
+            if (key == UNKNOWN_KEY)
+                break;
+            last = {key, int(~warp_max(mine.key == key ? ~uint32_t(mine.id) : 0))};
+            if (mine.id == last.id)
+                list.pop();
+            take(place, last.id);
+        }
+    }
+    return last;
+}
+
+#endif

@@ -1,0 +1,61 @@
+/* Which slots a token owns, and which rows the experts own. */
+#ifndef MOE_PORTABLE_SLOTS_CUH
+#define MOE_PORTABLE_SLOTS_CUH
+
+#include "elements.cuh"
+
+struct Span {
+    int begin, end;
+
+    DEVICE bool holds(int at) const { return at >= begin && at < end; }
+};
+
+/* Two offsets, made to ascend within 0..limit. */
+DEVICE Span checked_span(int begin, int end, int limit, uint32_t *fault) {
+    if (begin < 0 || end < begin || end > limit) {
+        raise_fault(fault);
+        begin = least(most(begin, 0), limit);
+        end = least(most(end, begin), limit);
+    }
+    return {begin, end};
+}
+
+/* row_of_slot, in either form: [T,K], or [S] with slot_offsets. */
+struct SlotMap {
+    const int32_t *rows;
+    const int32_t *offsets;
+    int top_k, count;
+
+    DEVICE Span slots_of(int token, uint32_t *fault) const {
+        if (offsets)
+            return checked_span(offsets[token], offsets[token + 1], count, fault);
+        return {token * top_k, (token + 1) * top_k};
+    }
+};
+
+inline SlotMap slot_map_of(const moe_tensor &row_of_slot, const moe_tensor &slot_offsets) {
+    return {data_of<int32_t>(row_of_slot), data_of<int32_t>(slot_offsets),
+            int(row_of_slot.shape[1]), int(moe_elements(&row_of_slot))};
+}
+
+/* The rows from offsets[0] up to offsets[L], or all of them without offsets. */
+struct OwnedRows {
+    const int32_t *offsets;
+    int experts, rows;
+
+    /* For every thread of the grid, which checks the offsets in between as well. */
+    DEVICE Span find(uint32_t *fault) const {
+        if (!offsets)
+            return {0, rows};
+        for (uint32_t expert = blockIdx.x * blockDim.x + threadIdx.x; expert < uint32_t(experts);
+             expert += gridDim.x * blockDim.x)
+            checked_span(offsets[expert], offsets[expert + 1], rows, fault);
+        return checked_span(offsets[0], offsets[experts], rows, fault);
+    }
+};
+
+inline OwnedRows owned_rows_of(const moe_tensor &offsets, int64_t rows) {
+    return {data_of<int32_t>(offsets), int(offsets.shape[0] - 1), int(rows)};
+}
+
+#endif

@@ -1,0 +1,96 @@
+/* How the kernels that stream rows share them out.
+ *
+ * A row is a run of vectors. Each thread takes a few of them, a fixed step apart, and loads them
+ * all before it stores any. The threads on one row are a power of two in number, so narrow rows
+ * share a warp, and rows too wide for a block go on along the grid's y. */
+#ifndef MOE_PORTABLE_TILING_CUH
+#define MOE_PORTABLE_TILING_CUH
+
+#include "elements.cuh"
+#include "warp.cuh"
+
+constexpr int TILE_THREADS = 256;
+
+/* Grids stop here, inside every platform's limits; blocks then take several turns. */
+constexpr int64_t MAX_GRID_X = 1 << 21, MAX_GRID_Y = 65535;
+
+/* log2 of the least power of two that is at least `count`, kept between `low` and `high`. */
+inline int shift_for(int64_t count, int low, int high) {
+    int shift = 0;
+    while (1 << shift < high && (1 << shift < low || 1 << shift < count))
+        shift++;
+    return shift;
+}
+
+/* One thread's vectors of a row: first, first + step, and so on, while they are below `end`. */
+struct Piece {
+    uint32_t first, step, end;
+
+    DEVICE int64_t operator[](int i) const { return first + i * step; }
+    DEVICE bool has(int i) const { return first + i * step < end; }
+};
+
+struct Tiling {
+    int rows, vectors;
+    int per_thread; /* vectors */
+    int lane_shift; /* log2 of the threads on a row */
+
+    Tiling(int64_t row_count, int64_t vector_count, int vectors_per_thread, int min_lanes = 1,
+           int max_lanes = TILE_THREADS)
+        : rows(int(row_count)), vectors(int(vector_count)), per_thread(vectors_per_thread),
+          lane_shift(shift_for(ceil_div(vector_count, per_thread), min_lanes, max_lanes)) {}
+
+    /* For a kernel that calls for_each_row alone. */
+    dim3 row_grid() const {
+        return unsigned(least(ceil_div(int64_t(rows) << lane_shift, TILE_THREADS), MAX_GRID_X));
+    }
+
+    dim3 grid() const {
+        const int64_t pieces = ceil_div(int64_t(vectors), per_thread << lane_shift);
+        return {row_grid().x, unsigned(least(pieces, MAX_GRID_Y))};
+    }
+
+    DEVICE int lanes() const { return 1 << lane_shift; }
+    DEVICE int lane() const { return int(threadIdx.x) & (lanes() - 1); }
+
+    /* Calls body(row, exists) in every thread, so that it may shuffle. A thread past the end is
+     * given the last row. */
+    template <class Body>
+    DEVICE void for_each_row(Body body) const {
+        const uint32_t per_block = TILE_THREADS >> lane_shift, count = rows;
+        for (uint32_t first = blockIdx.x * per_block; first < count;
+             first += gridDim.x * per_block) {
+            const uint32_t row = first + (threadIdx.x >> lane_shift);
+            body(int(least(row, count - 1)), row < count);
+        }
+    }
+
+    /* Calls body(row, piece) in all the threads on a row, though some pieces may be empty. */
+    template <class Body>
+    DEVICE void for_each_piece(Body body) const {
+        const uint32_t width = per_thread << lane_shift, end = vectors;
+        for_each_row([&](int row, bool exists) {
+            for (uint32_t at = blockIdx.y * width; exists && at < end; at += gridDim.y * width)
+                body(row, Piece{at + lane(), uint32_t(lanes()), end});
+        });
+    }
+};
+
+/* Whether the tensors' rows, or parts of them `columns` long, are whole aligned vectors. */
+template <class... Tensors>
+bool in_vectors(int64_t columns, const moe_tensor &first, const Tensors &...others) {
+    return columns * moe_dtype_bytes(first.dtype) % VECTOR_BYTES == 0 &&
+           rows_aligned(first, VECTOR_BYTES) && (rows_aligned(others, VECTOR_BYTES) && ...);
+}
+
+/* Returns Job<T, N>::run(arguments...), for the float type T and vectors of N elements. */
+template <template <class, int> class Job, class... Arguments>
+moe_status run_in_vectors(int32_t dtype, bool whole_vectors, const Arguments &...arguments) {
+    return with_float_type(dtype, [&](auto tag) {
+        using T = typename decltype(tag)::type;
+        return whole_vectors ? Job<T, VECTOR_LENGTH<T>>::run(arguments...)
+                             : Job<T, 1>::run(arguments...);
+    });
+}
+
+#endif
