@@ -1,0 +1,20 @@
+#include "launch.h"
+
+static int64_t accepts(void *device, const moe_op *op) {
+    (void)device;
+    return segments_bytes(&((const moe_act_args *)op)->offsets);
+}
+
+static moe_status run(const moe_launch *launch, const moe_op *op) {
+    const moe_act_args *args = (const moe_act_args *)op;
+    moe_tensor segments;
+    const opencl_call call = {"act",
+                              args->h.shape[0],
+                              {&args->h, &segments, &args->a},
+                              &args->activation,
+                              sizeof args->activation};
+    const moe_status status = find_owned_rows(launch, &args->offsets, call.units, &segments);
+    return status ? status : enqueue(launch, &call);
+}
+
+const moe_kernel opencl_act = {"team.act", sizeof(moe_act_args), accepts, run};

@@ -1,0 +1,15 @@
+#include "launch.h"
+
+static moe_status run(const moe_launch *launch, const moe_op *op) {
+    const moe_combine_wgrad_args *args = (const moe_combine_wgrad_args *)op;
+    const opencl_call call = {
+        "combine_wgrad",
+        args->dout.shape[0] + 1,
+        {&args->src, &args->row_of_slot, &args->slot_offsets, &args->dout, &args->dweights},
+        NULL,
+        0};
+    return enqueue(launch, &call);
+}
+
+const moe_kernel opencl_combine_wgrad = {"team.combine_wgrad", sizeof(moe_combine_wgrad_args),
+                                         no_scratch, run};

@@ -1,0 +1,51 @@
+/* dweights[s] = dot(the slot's row of src, its token's row of dout); a unit is a token. */
+
+INLINE float4 four_dots(Tensor src, const int rows[4], Tensor dout, int token) {
+    float dots[4] = {0, 0, 0, 0};
+    EACH_PIECE(column, dout) {
+        Bits bits[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            bits[i] = fetch(src, rows[i], column);
+        const float8 gradient = load_piece(dout, token, column);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            if (rows[i] >= 0)
+                dots[i] += sum_of(gradient * widen(bits[i], src.type));
+    }
+    return (float4)(dots[0], dots[1], dots[2], dots[3]);
+}
+
+INLINE void zero_slots(Tensor dweights, int begin, int end) {
+    for (long slot = (long)begin + LANE; slot < end; slot += LANES)
+        floats(dweights, 0)[slot] = 0;
+}
+
+/* One more unit zeroes the slots before the first token's and after the last one's. */
+KERNEL(LANES)
+combine_wgrad(LAUNCH, TENSOR(src), TENSOR(row_of_slot), TENSOR(slot_offsets), TENSOR(dout),
+              TENSOR(dweights)) {
+    OPEN(src);
+    OPEN(row_of_slot);
+    OPEN(slot_offsets);
+    OPEN(dout);
+    OPEN(dweights);
+    TEAM(team);
+    const int slot_count = elements(dweights);
+    EACH_UNIT(token) {
+        Span slots = {0, 0};
+        if (token < dout.rows) {
+            slots = token_slots(row_of_slot, slot_offsets, token);
+        } else if (present(slot_offsets)) {
+            zero_slots(dweights, 0, clamped(slot_offsets, 0, 0, slot_count));
+            zero_slots(dweights, clamped(slot_offsets, dout.rows, 0, slot_count), slot_count);
+        }
+        for (long first = slots.begin; first < slots.end; first += 4) {
+            int rows[4];
+            lookup_rows(row_of_slot, first, slots, src.rows, rows);
+            const float4 dots = team_sum4(team, four_dots(src, rows, dout, token));
+            for (int i = LANE; i < 4 && first + i < slots.end; i += LANES)
+                floats(dweights, 0)[first + i] = ((const float *)&dots)[i];
+        }
+    }
+}

@@ -1,0 +1,145 @@
+/* A tile of 128 by 128 on NVIDIA's tensor cores. Each of four warps sums 64 by 64 outputs. Operands
+ * are copied to local memory as they lie, DEPTH values of k at a time, into a ring of STAGES pairs
+ * of panels; a wide operand is transposed as it is read from there. Rows are whole aligned pieces.
+ */
+
+#define PRODUCT_LANES 128
+#define DEPTH 32
+#ifndef STAGES
+#define STAGES 3
+#endif
+#define PANEL_BYTES (TILE * DEPTH * 2)
+#define STAGE(stage) local uint4 stage[STAGES * 2 * PANEL_BYTES / 16]
+
+/* Where a piece lies in a panel. The swizzle puts the same piece of 8 consecutive rows, and also 4
+ * consecutive pieces of two rows, in different banks. */
+INLINE uint panel_offset(bool deep, uint row, uint piece) {
+    if (deep)
+        return row * DEPTH * 2 + (piece ^ row / 2 % 4) * 16;
+    return row * TILE * 2 + (piece ^ (row % 2 * 4 + row / 2 % 4)) * 16;
+}
+
+/* A work-item copies four pieces of a panel: one from each of four rows of a deep operand, or four
+ * from one row of a wide one. */
+typedef struct {
+    const global ushort *rows[4]; /* of a deep operand; null for zeros */
+    int next_source;              /* of a wide one */
+} Loader;
+
+INLINE const global ushort *first_piece(Operand operand, int source) {
+    return (const global ushort *)(operand.matrix.data + source * operand.matrix.row_stride) +
+           LANE % 4 * PIECE;
+}
+
+INLINE void start_loader(Loader *loader, Operand operand, bool deep) {
+    if (deep) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const int source = checked_source(operand, peek_source(operand, LANE / 4 + 32 * i));
+            loader->rows[i] = source < 0 ? 0 : first_piece(operand, source);
+        }
+    } else {
+        loader->next_source = peek_source(operand, LANE / 4);
+    }
+}
+
+INLINE void copy_panel(Loader *loader, Operand operand, bool deep, uint k, uint panel) {
+    const int columns = operand.matrix.columns - LANE % 4 * PIECE;
+    if (deep) {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            copy_async(panel + panel_offset(true, LANE / 4 + 32 * i, LANE % 4), loader->rows[i] + k,
+                       loader->rows[i] && (long)k < columns);
+    } else {
+        const int source = checked_source(operand, loader->next_source);
+        loader->next_source = peek_source(operand, k + DEPTH + LANE / 4);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            copy_async(panel + panel_offset(false, LANE / 4, LANE % 4 + 4 * i),
+                       first_piece(operand, source) + 4 * PIECE * i,
+                       source >= 0 && 4 * PIECE * i < columns);
+    }
+}
+
+/* Loads 16 by 16 elements from (m, k) on. The instruction wants the four quarters of a with m
+ * changing first, and those of b with k changing first. */
+INLINE void load_fragment(uint fragment[4], uint panel, bool deep, bool k_first, uint m, uint k) {
+    const uint first = LANE / 8 % 2 * 8, second = LANE / 16 % 2 * 8;
+    m += k_first ? second : first;
+    k += k_first ? first : second;
+    const uint offset = deep ? panel_offset(true, m + LANE % 8, k / PIECE)
+                             : panel_offset(false, k + LANE % 8, m / PIECE);
+    load_matrices(fragment, panel + offset, !deep);
+}
+
+/* A warp has 16 rows in each band of 32, and half of the columns. */
+#define BAND_ROWS 32
+INLINE uint warp_row(void) { return LANE / 32 % 2 * 16; }
+INLINE uint warp_column(void) { return LANE / 64 % 2 * 64; }
+
+INLINE void sweep(int type, uint pair, bool a_deep, bool b_deep, uint k, float sums[4][8][4]) {
+    uint a[4][4], b[4][4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        load_fragment(a[i], pair, a_deep, false, warp_row() + BAND_ROWS * i, k);
+        load_fragment(b[i], pair + PANEL_BYTES, b_deep, true, warp_column() + 16 * i, k);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+#pragma unroll
+        for (int j = 0; j < 8; j++)
+            multiply_add(type, sums[i][j], a[i], b[j / 2] + j % 2 * 2);
+}
+
+INLINE void main_loop(int type, Product product, bool a_deep, bool b_deep, uint ring,
+                      float sums[4][8][4]) {
+    Loader a, b;
+    start_loader(&a, product.a, a_deep);
+    start_loader(&b, product.b, b_deep);
+#pragma unroll
+    for (int stage = 0; stage < STAGES - 1; stage++) {
+        copy_panel(&a, product.a, a_deep, stage * DEPTH, ring + 2 * stage * PANEL_BYTES);
+        copy_panel(&b, product.b, b_deep, stage * DEPTH, ring + (2 * stage + 1) * PANEL_BYTES);
+        commit_copies();
+    }
+    const uint last = ring + (STAGES - 1) * 2 * PANEL_BYTES;
+    uint pair = ring, vacant = last;
+#pragma unroll 1
+    for (uint k = 0; k < product.depth; k += DEPTH) {
+        await_copies(STAGES - 2);
+        barrier(CLK_LOCAL_MEM_FENCE);
+        copy_panel(&a, product.a, a_deep, k + (STAGES - 1) * DEPTH, vacant);
+        copy_panel(&b, product.b, b_deep, k + (STAGES - 1) * DEPTH, vacant + PANEL_BYTES);
+        commit_copies();
+        sweep(type, pair, a_deep, b_deep, 0, sums);
+        sweep(type, pair, a_deep, b_deep, 16, sums);
+        vacant = pair;
+        pair = pair == last ? ring : pair + 2 * PANEL_BYTES;
+    }
+    await_copies(0);
+    barrier(CLK_LOCAL_MEM_FENCE);
+}
+
+INLINE void multiply(Product product, bool a_deep, bool b_deep, local uint4 *stage) {
+    float sums[4][8][4];
+#pragma unroll
+    for (int i = 0; i < 4 * 8 * 4; i++)
+        sums[i / 32][i / 4 % 8][i % 4] = 0;
+    if (product.a.matrix.type == BF16)
+        main_loop(BF16, product, a_deep, b_deep, shared_address(stage), sums);
+    else
+        main_loop(F16, product, a_deep, b_deep, shared_address(stage), sums);
+
+    const int pitch = TILE + 8; /* puts the rows of a fragment in different banks */
+    local float *band = (local float *)stage;
+    local float *corner = band + (warp_row() + LANE / 4 % 8) * pitch + warp_column() + LANE % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+#pragma unroll
+        for (int j = 0; j < 8; j++) {
+            *(local float2 *)(corner + 8 * j) = (float2)(sums[i][j][0], sums[i][j][1]);
+            *(local float2 *)(corner + 8 * j + 8 * pitch) = (float2)(sums[i][j][2], sums[i][j][3]);
+        }
+        finish_band(product, BAND_ROWS * i, BAND_ROWS, band, pitch);
+    }
+}
