@@ -1,0 +1,1 @@
+"""Times libmoe beside other MoE libraries. tools/peers.py is the command."""

@@ -1,0 +1,98 @@
+"""Clocks: for the figures that are reported, and for the peers' autotuners."""
+
+import gc
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .trial import Step
+
+Action = Callable[[], Any]
+
+# Rounds to queue before waiting. More would only fill the launch queue.
+BATCH = 100
+# The share of the window that is spent first on reaching a steady clock speed.
+WARM_UP = 0.3
+# An autotuner gets this long for each configuration, and from 3 to 8 calls.
+TUNING_SECONDS = 0.01
+# The device spins this many cycles before a batch, so that the host gets ahead of it.
+HEAD_START = 1_000_000
+
+
+def capture(steps: Sequence[Step]) -> tuple[Sequence[Action], list[Tensor]]:
+    """A CUDA graph for each step, and the tensors that their replays write."""
+    pool = torch.cuda.graph_pool_handle()
+    replays: list[Action] = []
+    results: list[Tensor] = []
+    for step in steps:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool, torch.cuda.current_stream()):
+            results += step()
+        replays.append(graph.replay)
+    return replays, results
+
+
+def rounds(actions: Sequence[Action], count: int) -> list[list[float]]:
+    """Runs the actions in turn `count` times, and gives the seconds that each took each time."""
+    on_gpu = torch.cuda.is_initialized()
+
+    def mark() -> Any:
+        if not on_gpu:
+            return time.perf_counter()
+        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+
+    if on_gpu:
+        torch.cuda._sleep(HEAD_START)
+    marks = [mark()]
+    for action in list(actions) * count:
+        action()
+        marks.append(mark())
+    if on_gpu:
+        marks[-1].synchronize()
+    spans = [a.elapsed_time(b) / 1e3 if on_gpu else b - a for a, b in itertools.pairwise(marks)]
+    return [spans[start : start + len(actions)] for start in range(0, len(spans), len(actions))]
+
+
+def medians(actions: Sequence[Action], window: float) -> list[float]:
+    """Each action's median seconds, over `window` seconds and at least three rounds."""
+    (first,) = rounds(actions, 1)
+    count = max(3, round(window / sum(first)))
+    samples: list[list[float]] = []
+    wanted = count + round(WARM_UP * count)
+    while len(samples) < wanted:
+        samples += rounds(actions, min(BATCH, wanted - len(samples)))
+    return [statistics.median(column) for column in zip(*samples[-count:], strict=True)]
+
+
+def brief(kernel: Action) -> float:
+    samples = rounds([kernel], 3)
+    more = min(5, int(TUNING_SECONDS / samples[-1][0]) - 3)
+    samples += rounds([kernel], more) if more > 0 else []
+    return statistics.median(seconds for (seconds,) in samples)
+
+
+class TuningClock:
+    """Stands in for triton.testing.do_bench, which Triton's and QuACK's autotuners both call.
+
+    While workers share the device a time means nothing, so each configuration is only compiled.
+    Once a worker has the device alone, those choices are forgotten and made again."""
+
+    def __init__(self) -> None:
+        self.alone = False
+
+    def __call__(self, kernel: Action, quantiles: Sequence[float]) -> list[float]:
+        kernel()
+        milliseconds = 1e3 * brief(kernel) if self.alone else 0.0
+        return [milliseconds] * len(quantiles)
+
+    def set_alone(self, alone: bool) -> None:
+        if alone and not self.alone:
+            for tuner in gc.get_objects():
+                if type(tuner).__name__ == "Autotuner":
+                    tuner.cache.clear()
+        self.alone = alone
