@@ -36,6 +36,8 @@ inline uint4 make_uint4(uint32_t x, uint32_t y, uint32_t z, uint32_t w) { return
 
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
+inline float __fdividef(float x, float y) { return x / y; }
+#define rsqrtf(x) (1.0f / sqrtf(x)) /* which only recent C libraries have */
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __ffs(uint32_t bits) { return __builtin_ffs(int(bits)); }
 inline int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }

@@ -56,38 +56,11 @@ inline uint32_t warp_max(uint32_t value) {
 
 inline void sync_warp() { standin::exchange(false, 32); }
 
-/* ---- 16-bit floats ---- */
+/* ---- Conversions and arithmetic: the HIP backend's own, over two of AMD's instructions ---- */
 
-struct f16 {
-    uint16_t bits;
-};
-struct bf16 {
-    uint16_t bits;
-};
-
-inline float to_float(bf16 value) { return __uint_as_float(uint32_t(value.bits) << 16); }
-inline float to_float(f16 value) { return float(__builtin_bit_cast(_Float16, value.bits)); }
-
-inline uint32_t rounded_bits(f16, float value) {
-    return __builtin_bit_cast(uint16_t, _Float16(value));
-}
-
-inline uint32_t rounded_bits(bf16, float value) {
-    const uint32_t bits = __float_as_uint(value);
-    return isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
-template <class T>
-uint32_t pack_pair(float low, float high) {
-    return rounded_bits(T(), low) | rounded_bits(T(), high) << 16;
-}
-
-/* ---- Arithmetic ---- */
-
-inline float min_or_nan(float a, float b) { return isnan(a) || a < b ? a : b; }
-inline float max_or_nan(float a, float b) { return isnan(a) || a > b ? a : b; }
-inline float fast_tanh(float x) { return tanhf(x); }
-inline float fast_exp2(float x) { return exp2f(x); }
+#define __builtin_amdgcn_exp2f exp2f
+#define __builtin_amdgcn_rcpf(x) (1.0f / (x))
+#include "../../backends/hip/numbers.cuh"
 
 #endif
 #endif

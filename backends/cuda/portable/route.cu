@@ -5,7 +5,7 @@
 
 namespace {
 
-__global__ void __launch_bounds__(TILE_THREADS) route(RouteCall call, Tiling tiling) {
+__global__ void __launch_bounds__(TILE_THREADS, 4) route(RouteCall call, Tiling tiling) {
     await_earlier_kernels();
     tiling.for_each_row([&](int token, bool exists) {
         if (exists)

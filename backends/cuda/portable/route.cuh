@@ -20,7 +20,8 @@ struct Router {
     }
 
     DEVICE float weight(float score, float sum) const {
-        return (routing.renormalize ? score / (sum + RENORMALIZE_EPSILON) : score) * routing.scale;
+        return (routing.renormalize ? __fdividef(score, sum + RENORMALIZE_EPSILON) : score) *
+               routing.scale;
     }
 };
 
@@ -48,16 +49,21 @@ struct Keys {
     DEVICE void for_each_expert(int group, Visit visit) const {
         const int end = least((group + 1) * router.group_size, router.experts);
         const int first = group * router.group_size + (lane_id() & (lanes() - 1));
-        if (router.ranks_logits()) {
-#pragma unroll 4
-            for (int expert = first; expert < end; expert += WARP)
-                visit(Candidate{key_of(logit(expert)), expert});
-            return;
-        }
-#pragma unroll 2
-        for (int expert = first; expert < end; expert += lanes()) {
-            const float bias = router.bias ? router.bias[expert] : 0.0f;
-            visit(Candidate{key_of(scores.biased(logit(expert), bias)), expert});
+#pragma unroll 1
+        for (int at = first; at < end; at += SCORE_BATCH * lanes()) {
+            float keys[SCORE_BATCH];
+            load_batch(logit, at, lanes(), end, keys);
+            if (!router.ranks_logits()) {
+                float bias[SCORE_BATCH] = {};
+                if (router.bias)
+                    load_batch([&](int e) { return router.bias[e]; }, at, lanes(), end, bias);
+                scores.to_keys(keys, bias);
+            }
+#pragma unroll
+            for (int i = 0; i < SCORE_BATCH; i++) {
+                const int expert = at + i * lanes();
+                visit(Candidate{expert < end ? key_of(keys[i]) : NO_KEY, expert});
+            }
         }
     }
 
@@ -69,6 +75,7 @@ struct Keys {
             first = most(first, larger);
         };
         for_each_expert(group, [&](Candidate expert) { merge(expert.key, NO_KEY); });
+#pragma unroll 1
         for (int step = 1; step < lanes(); step *= 2)
             merge(shuffle_xor(first, step), shuffle_xor(second, step));
         if (router.routing.group_score == MOE_GROUP_TOP2 && second != NO_KEY)
@@ -85,6 +92,7 @@ struct Keys {
         /* The first round is mostly the only one, so its keys are kept. */
         const uint32_t first_key = drops_groups ? group_key(first_group()) : NO_KEY;
         const auto for_each_group = [&](auto visit) {
+#pragma unroll 1
             for (int done = 0; done < routing.groups; done += per_round) {
                 const int group = done + first_group();
                 visit(Candidate{drops_groups && done > 0 ? group_key(group) : first_key, group});
@@ -142,11 +150,13 @@ DEVICE Route route_token(const Router &router, Logits logit, AnyInts ids, float 
         scores.peak = shuffle(chosen_logit, 0);
     const float score = id < 0 ? 0.0f : scores(chosen_logit);
     float sum = score;
+#pragma unroll 1
     for (int k = WARP + lane_id(); k < routing.top_k; k += WARP) {
         const int later = stored_id(k);
         sum += weights[first_slot + k] = later < 0 ? 0.0f : scores(logit(later));
     }
     sum = warp_sum(sum);
+#pragma unroll 1
     for (int k = WARP + lane_id(); k < routing.top_k; k += WARP)
         if (stored_id(k) >= 0)
             weights[first_slot + k] = router.weight(weights[first_slot + k], sum);

@@ -64,11 +64,10 @@ DEVICE void differentiate(const RouteGrad &call, int token, bool exists, int lan
     }
     const auto added = [&](int expert) { return call.add.data ? call.add[token][expert] : 0.0f; };
 
-#pragma unroll 4
-    for (int expert = lane; exists && expert < call.experts; expert += lanes) {
-        const float p = softmax_term(logit(expert), scores.peak) * scores.share;
+    for_each_logit(logit, lane, lanes, exists ? call.experts : 0, [&](int expert, float x) {
+        const float p = softmax_term(x, scores.peak) * scores.share;
         call.dlogits.set(token, expert, added(expert) - (dense ? p * mean : 0.0f));
-    }
+    });
     sync_warp();
     for (int k = lane; exists && k < routing.top_k; k += lanes)
         if (const int id = id_at(k); id >= 0) {

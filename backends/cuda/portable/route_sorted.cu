@@ -48,7 +48,7 @@ struct Lane {
     int token, lane;
 
     DEVICE int expert(int i) const { return (i / RUN * LANES + lane) * RUN + i % RUN; }
-    DEVICE bool has(int i) const { return expert(i / RUN * RUN) < call.router.experts; }
+    DEVICE bool has(int i) const { return expert(i) < call.router.experts; }
 
     /* Whether the condition holds in any of the token's lanes. */
     DEVICE bool any(bool condition) const {
@@ -58,20 +58,24 @@ struct Lane {
     /* Places past the last expert get -inf. */
     template <class T>
     DEVICE void load(const void *row, float (&values)[HELD]) const {
-        struct alignas(RUN * sizeof(T)) Run {
-            T elements[RUN];
-        };
-        const T lowest = from_float<T>(-INFINITY);
-        Run runs[HELD / RUN];
 #pragma unroll
-        for (int r = 0; r < HELD / RUN; r++) {
-            runs[r] = {{lowest, lowest, lowest, lowest}};
-            if (has(r * RUN))
-                runs[r] = static_cast<const Run *>(row)[r * LANES + lane];
+        for (int i = 0; i < HELD; i += RUN) {
+            const T *from = static_cast<const T *>(row) + expert(i);
+            float4 run = make_float4(-INFINITY, -INFINITY, -INFINITY, -INFINITY);
+            if constexpr (sizeof(T) == sizeof(float)) {
+                run = has(i) ? *reinterpret_cast<const float4 *>(from) : run;
+            } else {
+                const uint32_t lowest = pack_pair<T>(-INFINITY, -INFINITY);
+                const uint2 pairs =
+                    has(i) ? *reinterpret_cast<const uint2 *>(from) : make_uint2(lowest, lowest);
+                const float2 low = unpack_pair<T>(pairs.x), high = unpack_pair<T>(pairs.y);
+                run = make_float4(low.x, low.y, high.x, high.y);
+            }
+            values[i] = run.x;
+            values[i + 1] = run.y;
+            values[i + 2] = run.z;
+            values[i + 3] = run.w;
         }
-#pragma unroll
-        for (int i = 0; i < HELD; i++)
-            values[i] = to_float(runs[i / RUN].elements[i % RUN]);
     }
 
     DEVICE void load_logits(float (&logits)[HELD]) const {
@@ -93,22 +97,7 @@ struct Lane {
 #pragma unroll
         for (int i = 0; i < HELD; i++)
             sum += softmax_term(logits[i], peak);
-        return {MOE_SOFTMAX, peak, 1.0f / warp_sum(sum, LANES)};
-    }
-
-    /* Turns logits into score + bias. */
-    DEVICE void add_bias(Scores scores, float (&values)[HELD]) const {
-        float bias[HELD];
-        load<float>(call.router.bias, bias);
-        const auto add = [&](int32_t kind) {
-#pragma unroll
-            for (int i = 0; i < HELD; i++)
-                values[i] = Scores{kind, scores.peak, scores.share}.biased(values[i], bias[i]);
-        };
-        if (scores.kind == MOE_SIGMOID)
-            add(MOE_SIGMOID);
-        else
-            add(MOE_SQRT_SOFTPLUS);
+        return {MOE_SOFTMAX, peak, __fdividef(1.0f, warp_sum(sum, LANES))};
     }
 
     /* Leaves the best K + 1 keys in `best`, and returns whether packing lost any bit. */
@@ -127,6 +116,7 @@ struct Lane {
 
         const uint32_t *next = &lists[1][threadIdx.x];
         uint32_t head = keys[0];
+#pragma unroll 1
         for (int place = 0; place <= call.router.routing.top_k; place++) {
             const uint32_t mine = head ^ expert(0);
             uint32_t winner = LANES == WARP ? warp_max(mine) : mine;
@@ -147,6 +137,7 @@ struct Lane {
 
     DEVICE bool in_doubt(const uint32_t *best, bool lossy) const {
         bool doubt = false;
+#pragma unroll 1
         for (int k = lane; k < call.router.routing.top_k; k += LANES)
             doubt |= (lossy && (best[k] ^ best[k + 1]) <= ID_BITS) ||
                      best[k] <= ordered_bits(-INFINITY) || best[k] >= ordered_bits(INFINITY);
@@ -160,6 +151,7 @@ struct Lane {
             scores.peak = call.logits.get(token, id_of(best[0]));
         sync_warp();
         float sum = 0.0f;
+#pragma unroll 1
         for (int k = lane; k < top_k; k += LANES) {
             const float score = scores(call.logits.get(token, id_of(best[k])));
             call.ids.set(token * top_k + k, id_of(best[k]));
@@ -167,13 +159,14 @@ struct Lane {
             sum += score;
         }
         sum = warp_sum(sum, LANES);
+#pragma unroll 1
         for (int k = lane; k < top_k; k += LANES)
             call.weights[token * top_k + k] = call.router.weight(__uint_as_float(best[k]), sum);
     }
 };
 
 template <int LANES>
-__global__ void __launch_bounds__(THREADS) route_sorted(RouteCall call) {
+__global__ void __launch_bounds__(THREADS, 8) route_sorted(RouteCall call) {
     __shared__ uint32_t best_keys[THREADS / LANES][MAX_TOP_K + 1];
     await_earlier_kernels();
     const uint32_t token = blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES;
@@ -186,8 +179,11 @@ __global__ void __launch_bounds__(THREADS) route_sorted(RouteCall call) {
     Scores scores = {call.router.routing.score, 0.0f, 1.0f};
     if (scores.kind == MOE_SOFTMAX && call.router.needs_all_scores())
         scores = lane.softmax(values);
-    if (call.router.bias)
-        lane.add_bias(scores, values);
+    if (call.router.bias) {
+        float bias[HELD];
+        lane.template load<float>(call.router.bias, bias);
+        scores.to_keys(values, bias);
+    }
     const bool doubt = lane.in_doubt(best, lane.rank(values, best));
     lane.weigh(scores, best, exists && !doubt);
 
@@ -205,8 +201,7 @@ int64_t accepts(void *, const moe_op *op) {
     const auto &args = args_of<moe_route_args>(op);
     const moe_routing &routing = args.routing;
     const int64_t tokens = args.logits.shape[0], experts = args.logits.shape[1];
-    const bool usual = routing.groups == 1 && !routing.replay && routing.top_k <= MAX_TOP_K &&
-                       (routing.score != MOE_SOFTMAX || !moe_present(&args.bias));
+    const bool usual = routing.groups == 1 && !routing.replay && routing.top_k <= MAX_TOP_K;
     const bool fits = experts <= WARP * HELD && tokens * WARP <= UINT32_MAX;
     const bool in_runs = experts % RUN == 0 && rows_aligned(args.bias, VECTOR_BYTES) &&
                          rows_aligned(args.logits, RUN * moe_dtype_bytes(args.logits.dtype));
