@@ -17,3 +17,7 @@ target_compile_options(moe_backend_standin PRIVATE
 set_source_files_properties(fibers.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
 
 moe_add_backend_tests(standin "huge long opens")
+if(TARGET moe_command)
+  add_test(NAME check.standin COMMAND moe_command check --small)
+  set_tests_properties(check.standin PROPERTIES ENVIRONMENT MOE_BACKEND=standin)
+endif()
