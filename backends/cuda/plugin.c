@@ -1,13 +1,14 @@
 /* The CUDA backend's vtable. */
 #include "portable/kernels.h"
 #include "portable/runtime.h"
+#include "sm90/kernels.h"
 
 static const moe_slot slots[MOE_OP_COUNT] = {
     PORTABLE_MEMORY_SLOTS,
-    [MOE_OP_MATMUL] = GPU_SLOT(PORTABLE_MATMUL),
-    [MOE_OP_MATMUL_WGRAD] = GPU_SLOT(PORTABLE_MATMUL_WGRAD),
-    [MOE_OP_MATMUL_ACT] = GPU_SLOT(PORTABLE_MATMUL_ACT),
-    [MOE_OP_MATMUL_ACT_GRAD] = GPU_SLOT(PORTABLE_MATMUL_ACT_GRAD),
+    [MOE_OP_MATMUL] = GPU_SLOT(&sm90_matmul, PORTABLE_MATMUL),
+    [MOE_OP_MATMUL_WGRAD] = GPU_SLOT(&sm90_matmul_wgrad, PORTABLE_MATMUL_WGRAD),
+    [MOE_OP_MATMUL_ACT] = GPU_SLOT(&sm90_matmul_act, PORTABLE_MATMUL_ACT),
+    [MOE_OP_MATMUL_ACT_GRAD] = GPU_SLOT(&sm90_matmul_act_grad, PORTABLE_MATMUL_ACT_GRAD),
     [MOE_OP_ROUTER] = GPU_SLOT(PORTABLE_ROUTER),
 };
 

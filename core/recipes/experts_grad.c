@@ -12,6 +12,8 @@ static moe_tensor column(moe_tensor tensor) {
     return moe_matrix(tensor.mem, tensor.dtype, moe_elements(&tensor), 1);
 }
 
+static const moe_tensor ABSENT;
+
 static bool is_grouped(const moe_experts_grad_args *args) {
     return !moe_present(&args->maps.token_of_row);
 }
@@ -34,7 +36,7 @@ static void weights_grad(moe_walk *walk, const moe_experts_grad_args *args, moe_
     const int64_t rows = args->h.shape[0];
     const moe_tensor dweights = column(args->dweights);
     STEP(walk, gather, MOE_OP_GATHER, .src = column(dscale),
-         .index = is_grouped(args) ? (moe_tensor){0} : flat(args->maps.row_of_slot),
+         .index = is_grouped(args) ? ABSENT : flat(args->maps.row_of_slot),
          .out = dweights);
     if (!moe_present(b2))
         return;
@@ -108,5 +110,5 @@ void up_grad(moe_walk *walk, const moe_experts_grad_args *args, moe_tensor dh, m
 
 void experts_grad_recipe(moe_walk *walk, const moe_any_args *call) {
     const moe_tensor dh = down_grad(walk, &call->experts_grad);
-    up_grad(walk, &call->experts_grad, dh, (moe_tensor){0});
+    up_grad(walk, &call->experts_grad, dh, ABSENT);
 }

@@ -1,0 +1,96 @@
+/* The grouped GEMM: one persistent kernel for every product, forward and backward.
+ *
+ * A block has four warpgroups, which meet only at barriers in shared memory:
+ *
+ *   0, 1   math       wgmma on a part of 64 x 256 each                       mainloop.cuh
+ *   2      epilogue   activation, its gradient, and the stores               epilogues.cuh
+ *   3      loads      a warp for each team's A, a warp for B,                loads.cuh
+ *                     and a warp that posts the tiles                        schedule.cuh
+ *
+ * The kind of product is chosen at run time, once a tile, so there is one kernel for each dtype. */
+#include "epilogues.cuh"
+#include "loads.cuh"
+
+constexpr int GEMM_THREADS = 512;
+
+/* These share out the 128 registers that a thread has at launch. */
+#ifdef RS
+constexpr int MATH_REGISTERS = 176, EPILOGUE_REGISTERS = 112, LOAD_REGISTERS = 48;
+#else
+constexpr int MATH_REGISTERS = 168, EPILOGUE_REGISTERS = 120, LOAD_REGISTERS = 56;
+#endif
+
+DEVICE void init_barriers(const Product &product, Shared &shared) {
+    constexpr int MATH_WARPS = TEAMS * TEAM_WARPS, LOAD_WARPS = TEAMS + 1;
+    for (int stage = 0; stage < A_STAGES; stage++) {
+        shared.loaded[stage].init(1 + TEAMS * (product.index ? WARP : 1));
+        shared.consumed[stage].init(CLUSTER_BLOCKS * MATH_WARPS);
+    }
+    for (int team = 0; team < TEAMS; team++) {
+        shared.staged[team].init(TEAM_WARPS);
+        shared.drained[team].init(EPILOGUE_WARPS);
+    }
+    for (int slot = 0; slot < TILE_SLOTS; slot++) {
+        shared.posted[slot].init(1);
+        shared.taken[slot].init(CLUSTER_BLOCKS * (MATH_WARPS + EPILOGUE_WARPS + LOAD_WARPS));
+    }
+    shared.wanted.init(1);
+    fence_barrier_init();
+}
+
+template <class T>
+static __global__ __cluster_dims__(CLUSTER_BLOCKS) __launch_bounds__(GEMM_THREADS, 1) void grouped_gemm(
+    const __grid_constant__ Product product) {
+    extern __shared__ Box shared_boxes[];
+    Shared &shared = *reinterpret_cast<Shared *>(shared_boxes);
+    const int warp = shuffle(warp_id(), 0), warpgroup = warp / TEAM_WARPS;
+    if (threadIdx.x == 0)
+        init_barriers(product, shared);
+    if (threadIdx.x == WARP) {
+        prefetch_map(product.b_map);
+        if (!product.index)
+            prefetch_map(product.a_map);
+    }
+    sync_cluster();
+    await_earlier_kernels();
+
+    if (warpgroup < TEAMS) {
+        grow_registers<MATH_REGISTERS>();
+        for_each_tile(shared, Team<T>{product, shared, warpgroup});
+    } else if (warpgroup == TEAMS) {
+        shrink_registers<EPILOGUE_REGISTERS>();
+        for_each_tile(shared, Epilogue<T>{product, shared});
+        await_box_stores();
+    } else {
+        shrink_registers<LOAD_REGISTERS>();
+        const int role = warp % TEAM_WARPS;
+        if (role < TEAMS && product.index)
+            for_each_tile(shared, RowGather{product, shared, role, 0});
+        else if (role < TEAMS)
+            load_a(product, shared, role);
+        else if (role == TEAMS)
+            load_b(product, shared);
+        else if (lane_id() == 0 && cluster_rank() == 0)
+            post_tiles(product, shared);
+        sync_warp();
+    }
+    /* A block's shared memory must outlive the other block's arrivals on it. */
+    sync_cluster();
+}
+
+moe_status enqueue_product(const moe_launch *launch, Product &product, int32_t dtype, Groups groups) {
+    product.fault = device_of(launch).fault;
+    int64_t tiles = int64_t(product.m_tiles) * product.n_tiles * product.splits;
+    if (groups.offsets) {
+        product.schedule = static_cast<Schedule *>(moe_address(launch->scratch));
+        const moe_status status =
+            enqueue(launch, product.weight_gradient ? schedule_experts : schedule_rows, 1,
+                    SCHEDULE_THREADS, 0, product.schedule, groups, product.rows, product.fault);
+        if (status != MOE_OK)
+            return status;
+        tiles *= groups.experts + 2;
+    }
+    const int64_t clusters = least(tiles, device_of(launch).processors / CLUSTER_BLOCKS);
+    return enqueue(launch, dtype == MOE_BF16 ? grouped_gemm<bf16> : grouped_gemm<f16>,
+                   unsigned(clusters * CLUSTER_BLOCKS), GEMM_THREADS, sizeof(Shared), product);
+}

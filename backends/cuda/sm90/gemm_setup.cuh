@@ -1,0 +1,64 @@
+/* What the host side of every product has in common. */
+#ifndef MOE_SM90_GEMM_SETUP_CUH
+#define MOE_SM90_GEMM_SETUP_CUH
+
+#include <stdlib.h>
+
+#include "kernels.h"
+#include "tensor_map.cuh"
+
+inline bool is_hopper(const void *device) { return device_of(device).capability == 90; }
+
+inline int clusters_of(const void *device) { return device_of(device).processors / CLUSTER_BLOCKS; }
+
+/* Tiles are numbered in 16 bits along each width and in 32 overall, and a row number plus a tile
+ * must not overflow. */
+inline bool countable(int64_t rows, int64_t experts, int64_t m_width, int64_t n_width) {
+    constexpr int64_t MOST_WIDTH = int64_t(BOX) << 15, MOST_ROWS = INT32_MAX - BAND_TILES * TILE_M;
+    return rows > 0 && rows <= MOST_ROWS && m_width <= MOST_WIDTH && n_width <= MOST_WIDTH &&
+           (rows / TILE_M + (experts + 2) * ceil_div(m_width, TILE_M)) * ceil_div(n_width, BOX) < INT32_MAX;
+}
+
+/* Whether x, read through `index` if there is one, can be the A operand. */
+inline bool loadable(const moe_tensor &x, const moe_tensor &index) {
+    if (!is_16_bit(x) || x.shape[0] == 0 || !mappable(x))
+        return false;
+    return !moe_present(&index) || (x.shape[1] % CHUNK == 0 && x.stride[0] * ELEMENT_BYTES <= UINT32_MAX);
+}
+
+inline void set_a(Product &product, MapMaker &maps, const moe_tensor &x, const moe_tensor &index) {
+    if (!moe_present(&index)) {
+        product.a_map = maps.ragged(x);
+        return;
+    }
+    product.index = data_of<const int32_t>(index);
+    product.source = data_of<const char>(x);
+    product.source_stride = uint32_t(x.stride[0] * ELEMENT_BYTES);
+    product.source_rows = int(x.shape[0]);
+}
+
+/* Cuts n into equal tiles: as wide as can be, unless that leaves most clusters without one. */
+inline void cut_n(Product &product, int64_t tiles_along_m, int clusters) {
+    const int unit = product.paired ? 2 : 1, units = ceil_div(product.n_width, BOX);
+    int tile_units = TILE_BOXES / unit;
+    while (tile_units > 1 && 2 * tiles_along_m * ceil_div(units, tile_units) <= clusters)
+        tile_units /= 2;
+    product.n_tiles = ceil_div(units, tile_units);
+    product.n_boxes = units * unit;
+    product.tile_boxes = ceil_div(units, product.n_tiles) * unit;
+    product.tune = getenv("TUNE") ? atoi(getenv("TUNE")) : 0;
+}
+
+inline int64_t schedule_bytes(const moe_tensor &offsets, int64_t bands) {
+    return moe_present(&offsets) ? int64_t(sizeof(Schedule) + bands * sizeof(Band)) : 0;
+}
+
+/* `stack` is C, or its transpose, with contiguous rows. */
+inline void set_wide(Product &product, const moe_tensor &stack, bool accumulate) {
+    product.output = WIDE;
+    product.wide = {data_of(stack), stack.stride[stack.rank - 2], stack.dtype};
+    product.wide_expert_stride = stack.rank == 3 ? stack.stride[0] : 0;
+    product.accumulate = accumulate;
+}
+
+#endif

@@ -1,0 +1,16 @@
+/* The kernels that need Hopper. */
+#ifndef MOE_SM90_KERNELS_H
+#define MOE_SM90_KERNELS_H
+
+#include <moe/backend.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+extern const moe_kernel sm90_matmul, sm90_matmul_wgrad, sm90_matmul_act, sm90_matmul_act_grad;
+
+#ifdef __cplusplus
+}
+#endif
+#endif

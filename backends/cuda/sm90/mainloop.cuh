@@ -1,0 +1,209 @@
+/* The math warpgroups. Each multiplies its part of a tile, leaves the rounded result in shared
+ * memory for the epilogue, and goes straight on to the next tile. */
+#ifndef MOE_SM90_MAINLOOP_CUH
+#define MOE_SM90_MAINLOOP_CUH
+
+#include "schedule.cuh"
+
+constexpr int TEAM_WARPS = 4;
+constexpr int BOX_CHUNKS = BOX / CHUNK;
+
+constexpr int SLICES = BOX / 16;
+
+/* The row of 16 bytes that a lane names, when its warp moves 16 x 16 elements between registers and
+ * a box: the warp's 16 along m, and the `slice`th 16 along the other axis. */
+template <Major MAJOR>
+DEVICE uint32_t slice_offset(int slice) {
+    const int lane = lane_id(), warp = warp_id() % TEAM_WARPS;
+    if (MAJOR == K_MAJOR)
+        return box_offset(16 * warp + lane % 16, lane / 16) ^ (slice * 32);
+    return box_offset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2) + slice * 16 * BOX_ROW_BYTES;
+}
+
+/* Unrounded sums fill the staging boxes twice as fast, so they go in two rounds. Their places are
+ * swizzled to spread rows and columns alike over the banks. */
+constexpr int WIDE_BOXES = TILE_BOXES / 2;
+
+DEVICE int wide_place(int m, int n) { return m * WIDE_BOXES * BOX + (n ^ ((m & 3) << 3 | (m & 12) >> 1)); }
+
+template <class T>
+struct Team {
+    const Product &product;
+    Shared &shared;
+    int team;
+    uint32_t clock = 0, b_stage = 0, handed = 0;
+
+    DEVICE void release(uint32_t step) const {
+        if (lane_id() < CLUSTER_BLOCKS)
+            shared.consumed[step % A_STAGES].arrive_in(lane_id());
+    }
+
+    DEVICE void await_step() const { shared.loaded[clock % A_STAGES].wait(clock / A_STAGES); }
+
+    DEVICE void next_step() {
+        clock++;
+        b_stage = b_stage + 1 == B_STAGES ? 0 : b_stage + 1;
+    }
+
+    template <int BOXES, Major A, Major B>
+    DEVICE void multiply(Sums<BOXES> &sums, int steps) {
+#pragma unroll 1
+        for (int step = 0; step < steps; step++) {
+            const uint32_t a = shared_address(&shared.a[clock % A_STAGES][team]);
+            const uint32_t b = shared_address(&shared.b[b_stage]);
+            await_step();
+#ifdef RS
+            uint4 slices[SLICES];
+#pragma unroll
+            for (int slice = 0; slice < SLICES; slice++)
+                slices[slice] = load_matrices<A == MN_MAJOR>(a + slice_offset<A>(slice));
+#else
+            uint64_t slices[SLICES];
+#pragma unroll
+            for (int slice = 0; slice < SLICES; slice++)
+                slices[slice] = operand_descriptor<A>(a, slice);
+#endif
+            wgmma_begin();
+#pragma unroll
+            for (int slice = 0; slice < SLICES; slice++) {
+                constexpr int AT_ONCE = BOXES == TILE_BOXES ? BOXES / 2 : BOXES;
+#pragma unroll
+                for (int box = 0; box < BOXES; box += AT_ONCE)
+                    wgmma<T, AT_ONCE, A, B>(&sums[box * BOX_SUMS], slices[slice],
+                                            operand_descriptor<B>(b + box * BOX_BYTES, slice), true);
+            }
+            wgmma_commit();
+#ifdef WAIT0
+            wgmma_wait<0>();
+            release(clock);
+#else
+            wgmma_wait<1>();
+            if (step > 0)
+                release(clock - 1);
+#endif
+            next_step();
+        }
+#ifndef WAIT0
+        wgmma_wait<0>();
+        if (steps > 0)
+            release(clock - 1);
+#endif
+    }
+
+    /* A warp holds a tile's bias in pairs: 32 of them a box, one a lane. */
+    template <int BOXES>
+    DEVICE void fetch_bias(const Tile &tile, uint32_t (&pairs)[BOXES]) const {
+#pragma unroll
+        for (int box = 0; box < BOXES; box++) {
+            const int column = product.column(tile, box) + 2 * lane_id();
+            const uint16_t *row = product.bias[tile.expert] + product.half(box) * product.n_width;
+            pairs[box] = column < product.n_width ? *reinterpret_cast<const uint32_t *>(row + column) : 0;
+        }
+    }
+
+    template <int BOXES>
+    DEVICE static void add_bias(Sums<BOXES> &sums, const uint32_t (&pairs)[BOXES]) {
+#pragma unroll
+        for (int chunk = 0; chunk < BOXES * BOX_CHUNKS; chunk++) {
+            const float2 bias = unpack_pair<T>(
+                shuffle(pairs[chunk / BOX_CHUNKS], chunk % BOX_CHUNKS * 4 + lane_id() % 4));
+            sums[4 * chunk] += bias.x;
+            sums[4 * chunk + 1] += bias.y;
+            sums[4 * chunk + 2] += bias.x;
+            sums[4 * chunk + 3] += bias.y;
+        }
+    }
+
+    /* Box j gets columns 64j to 64j + 63: along its rows, or transposed, as its rows. */
+    template <int BOXES, bool TRANSPOSE>
+    DEVICE void stage(const Sums<BOXES> &sums) const {
+        const uint32_t c = shared_address(&shared.c[team]);
+#pragma unroll
+        for (int box = 0; box < BOXES; box++) {
+#pragma unroll
+            for (int chunk = 0; chunk < BOX_CHUNKS; chunk += 2) {
+                const float *s = &sums[4 * (box * BOX_CHUNKS + chunk)];
+                const uint32_t offset = slice_offset<TRANSPOSE ? MN_MAJOR : K_MAJOR>(chunk / 2);
+                store_matrices<TRANSPOSE>(c + box * BOX_BYTES + offset,
+                                          {pack_pair<T>(s[0], s[1]), pack_pair<T>(s[2], s[3]),
+                                           pack_pair<T>(s[4], s[5]), pack_pair<T>(s[6], s[7])});
+            }
+        }
+    }
+
+    /* Boxes `first` and the next, unrounded. */
+    template <int BOXES>
+    DEVICE void stage_wide(const Sums<BOXES> &sums, int first) const {
+        const int m = warp_id() % TEAM_WARPS * 16 + lane_id() / 4, n = lane_id() % 4 * 2;
+        float *c = reinterpret_cast<float *>(&shared.c[team]);
+#pragma unroll
+        for (int chunk = 0; chunk < least(BOXES - first, WIDE_BOXES) * BOX_CHUNKS; chunk++) {
+            const float *s = &sums[first * BOX_SUMS + 4 * chunk];
+            const int run = chunk * CHUNK / WARP * WARP, column = chunk * CHUNK % WARP + n;
+            *reinterpret_cast<float2 *>(c + run + wide_place(m, column)) = {s[0], s[1]};
+            *reinterpret_cast<float2 *>(c + run + wide_place(m + 8, column)) = {s[2], s[3]};
+        }
+    }
+
+    template <class Stage>
+    DEVICE void hand_over(Stage fill) {
+        shared.drained[team].wait(handed++ - 1);
+        fill();
+        fence_for_copy_engine();
+        sync_warp();
+        if (lane_id() == 0)
+            shared.staged[team].arrive();
+    }
+
+    template <int BOXES>
+    DEVICE void take(const Tile &tile, int steps) {
+        const bool biased = product.bias.data && steps > 0;
+        uint32_t bias[BOXES];
+        if (biased)
+            fetch_bias(tile, bias);
+
+        Sums<BOXES> sums;
+#pragma unroll
+        for (float &sum : sums)
+            sum = 0;
+        if (product.weight_gradient)
+            multiply<BOXES, MN_MAJOR, MN_MAJOR>(sums, steps);
+        else if (product.b_major == K_MAJOR)
+            multiply<BOXES, K_MAJOR, K_MAJOR>(sums, steps);
+        else
+            multiply<BOXES, K_MAJOR, MN_MAJOR>(sums, steps);
+        pin_sums(sums);
+        if (biased)
+            add_bias(sums, bias);
+
+        if (product.output == WIDE) {
+#pragma unroll
+            for (int box = 0; box < BOXES; box += WIDE_BOXES)
+                hand_over([&] { stage_wide<BOXES>(sums, box); });
+        } else if (product.transpose) {
+            hand_over([&] { stage<BOXES, true>(sums); });
+        } else {
+            hand_over([&] { stage<BOXES, false>(sums); });
+        }
+    }
+
+    DEVICE void operator()(const Tile &tile) {
+        const int steps = product.steps(tile), boxes = product.boxes(tile);
+        if (Part(product, tile, team).count == 0) {
+            for (int step = 0; step < steps; step++, next_step()) {
+                await_step();
+                release(clock);
+            }
+        } else if (boxes == 4) {
+            take<4>(tile, steps);
+        } else if (boxes == 3) {
+            take<3>(tile, steps);
+        } else if (boxes == 2) {
+            take<2>(tile, steps);
+        } else {
+            take<1>(tile, steps);
+        }
+    }
+};
+
+#endif

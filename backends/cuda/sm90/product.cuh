@@ -1,0 +1,171 @@
+/* What the grouped GEMM is asked to do, and how that work is cut up.
+ *
+ * Every product is C[m,n] = sum over k of A[m,k] B[n,k]:
+ *
+ *                      m                 n                  k
+ *   row product        rows              the weight's out   the weight's in
+ *   weight gradient    features of A     features of B      an expert's rows
+ *
+ * A tile is 256 x 256 of C, and belongs to a cluster of two blocks. Each of their four math
+ * warpgroups takes one part of 64 along m. They all share B, which the blocks multicast to each
+ * other. Each has its own A, and only A can be gathered. */
+#ifndef MOE_SM90_PRODUCT_CUH
+#define MOE_SM90_PRODUCT_CUH
+
+#include "portable/elements.cuh"
+#include "ptx.cuh"
+#include "wgmma.cuh"
+
+constexpr int CLUSTER_BLOCKS = 2;
+constexpr int TEAMS = 2; /* math warpgroups in a block */
+constexpr int TILE_M = CLUSTER_BLOCKS * TEAMS * BOX;
+constexpr int TILE_BOXES = 4; /* along n, at most */
+
+/* Tiles that run together should share operands in L2. 66 clusters make a square of about 8 x 8, so
+ * tiles go by bands of this many along m, with m the faster index. */
+constexpr int BAND_TILES = 8;
+
+/* Where the sums go. */
+enum Output {
+    STORE,      /* rounded to 16 bits */
+    ACTIVATE,   /* likewise as h, if it is wanted, and their activation as a */
+    DEACTIVATE, /* they are da, for the activation's gradient */
+    WIDE /* unrounded: for results in f32, and results that accumulate */
+};
+
+/* A run of rows that one expert owns. */
+struct alignas(16) Band {
+    int expert;
+    int begin, end;
+    int first; /* of a row product: how many tiles along m come before it */
+};
+
+constexpr int UNOWNED = -1; /* the expert of rows that are to be zeroed */
+constexpr int NO_MORE = -2; /* the expert of the tile after the last */
+
+/* Written by the scheduling kernel. */
+struct Schedule {
+    uint32_t claimed;
+    int count;
+    Band bands[1]; /* and more: one for each tile along m, or one for each expert's gradient */
+};
+
+struct alignas(16) Tile {
+    int expert;
+    int begin, end; /* rows: along m in a row product, along k in a weight gradient */
+    uint16_t m, n;  /* which tile; m serves weight gradients alone */
+};
+
+struct Product {
+    CUtensorMap a_map, b_map;
+    CUtensorMap c_maps[2]; /* the second is for the up half of a concatenated h */
+
+    bool weight_gradient;
+    Major b_major;
+    int rows;
+    int m_width; /* of a weight gradient */
+    int n_width; /* for paired boxes, of one half */
+    int k_width; /* of a row product */
+    int m_tiles, n_tiles;
+    int n_boxes, tile_boxes;
+    bool paired; /* B's boxes come by turns from the gate half and the up half */
+
+    Schedule *schedule; /* null without offsets */
+    int splits;         /* without offsets, a weight gradient cuts its rows into this many runs */
+
+    /* A gathered A. */
+    const int32_t *index;
+    const char *source;
+    uint32_t source_stride; /* bytes */
+    int source_rows;
+    uint32_t *fault;
+
+    Rows<const uint16_t> bias;
+
+    Output output;
+    bool stores;    /* through c_maps */
+    bool transpose; /* m is C's contiguous axis */
+    AnyFloats wide; /* the rows of C, or of its transpose */
+    int64_t wide_expert_stride;
+    bool accumulate;
+
+    moe_activation activation;
+    int width; /* I */
+    Rows<uint16_t> a, h, dh;
+    const float *scale;
+    float *dscale_parts; /* [n_tiles, rows] */
+    int tune;
+
+    DEVICE int steps(const Tile &tile) const {
+        if (tile.expert == UNOWNED)
+            return 0;
+        return ceil_div(uint32_t(weight_gradient ? tile.end - tile.begin : k_width), BOX);
+    }
+
+    DEVICE int boxes(const Tile &tile) const {
+        return least(n_boxes - tile.n * tile_boxes, tile_boxes);
+    }
+
+    /* The first column of a box, within its half if boxes are paired. */
+    DEVICE int column(const Tile &tile, int box) const {
+        return ((tile.n * tile_boxes + box) >> paired) * BOX;
+    }
+
+    DEVICE int half(int box) const { return box & int(paired); }
+};
+
+/* One warpgroup's share of a tile along m. The blocks take parts by turns, so that a tile with half
+ * the rows takes half the time. */
+struct Part {
+    int first, count;
+
+    DEVICE Part(const Product &product, const Tile &tile, int team) {
+        const int before = (team * CLUSTER_BLOCKS + cluster_rank()) * BOX;
+        const int begin = product.weight_gradient ? tile.m * TILE_M : tile.begin;
+        const int end = product.weight_gradient ? product.m_width : tile.end;
+        count = most(least(end - begin - before, BOX), 0);
+        first = count ? begin + before : 0;
+    }
+};
+
+/* The coordinates, in a ragged map, of a box that holds `count` rows from `row` on. */
+DEVICE int3 ragged_box(int column, int row, int count) {
+    return make_int3(column, BOX - count, row + count);
+}
+
+/* ---- Shared memory ---- */
+
+/* A takes one more stage than B: gathered rows are the likelier to miss L2. Step s uses the
+ * barriers s % A_STAGES. */
+constexpr int A_STAGES = 4, B_STAGES = 3;
+constexpr int TILE_SLOTS = 4;
+
+struct alignas(1024) Box {
+    char bytes[BOX_BYTES];
+};
+
+struct Shared {
+    Box a[A_STAGES][TEAMS];
+    Box b[B_STAGES][TILE_BOXES];
+    Box c[TEAMS][TILE_BOXES];
+    Tile tiles[TILE_SLOTS];
+    Barrier loaded[A_STAGES], consumed[A_STAGES];
+    Barrier staged[TEAMS], drained[TEAMS];
+    Barrier posted[TILE_SLOTS], taken[TILE_SLOTS], wanted;
+
+    /* Waits until both blocks are done with the step that came `stages` before this one. */
+    DEVICE void await_room(uint32_t step, int stages) const {
+        const uint32_t earlier = step - stages;
+        consumed[earlier % A_STAGES].wait(earlier / A_STAGES);
+    }
+};
+
+/* Enqueues the product, after the kernel that writes its schedule if it has offsets. */
+struct Groups {
+    const int32_t *offsets;
+    int experts;
+    bool zero_unowned;
+};
+moe_status enqueue_product(const moe_launch *launch, Product &product, int32_t dtype, Groups groups);
+
+#endif

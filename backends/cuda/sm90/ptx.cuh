@@ -1,0 +1,215 @@
+/* Hopper's instructions for asynchronous work, each wrapped once. Shared memory is named by its
+ * 32-bit address. */
+#ifndef MOE_SM90_PTX_CUH
+#define MOE_SM90_PTX_CUH
+
+#include <cuda.h>
+
+#include "platform.h"
+
+DEVICE uint32_t shared_address(const void *pointer) {
+    return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+/* ---- Clusters and warpgroups ---- */
+
+DEVICE int cluster_rank() {
+    int rank;
+    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+    return rank;
+}
+
+/* The same place in the shared memory of another block of the cluster. */
+DEVICE uint32_t in_block(uint32_t address, int rank) {
+    uint32_t mapped;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+    return mapped;
+}
+
+DEVICE void sync_cluster() {
+    asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory");
+}
+
+template <int COUNT>
+DEVICE void grow_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+DEVICE void shrink_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+/* ---- Barriers in shared memory ---- */
+
+struct Barrier {
+    uint64_t state;
+
+    DEVICE uint32_t address() const { return shared_address(this); }
+
+    DEVICE void init(int arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+    }
+
+    DEVICE void arrive() {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+    }
+
+    DEVICE void arrive_in(int rank) {
+        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address(), rank))
+                     : "memory");
+    }
+
+    /* Arrives, and makes the phase wait for this many bytes of copies too. */
+    DEVICE void arrive_expecting(int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                     "r"(bytes)
+                     : "memory");
+    }
+
+    /* Arrives once this thread's copy_16 calls so far have landed. */
+    DEVICE void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                     : "memory");
+    }
+
+    /* Stores 16 bytes to a block of the cluster, and arrives on this barrier there. */
+    DEVICE void send(int rank, void *to, int4 value) {
+        const uint32_t barrier = in_block(address(), rank);
+        asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], 16;\n\t"
+                     "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%1], "
+                     "{%2, %3, %4, %5}, [%0];" ::"r"(barrier),
+                     "r"(in_block(shared_address(to), rank)), "r"(value.x), "r"(value.y),
+                     "r"(value.z), "r"(value.w)
+                     : "memory");
+    }
+
+    DEVICE bool passed(uint32_t phase) const {
+        uint32_t done;
+        asm volatile("{\n\t.reg .pred p;\n\t"
+                     "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\n\t"
+                     "selp.u32 %0, 1, 0, p;\n\t}"
+                     : "=r"(done)
+                     : "r"(address()), "r"(phase & 1)
+                     : "memory");
+        return done;
+    }
+
+    /* Waits for the end of a phase. Phases count from 0, and phase -1 has ended at the start. */
+    DEVICE void wait(uint32_t phase) const {
+#ifdef MOE_BOUNDED_SPINS
+        for (int spins = 0; !passed(phase); spins++)
+            if (spins > 1 << 22)
+                __trap();
+#else
+        while (!passed(phase)) {
+        }
+#endif
+    }
+};
+
+/* Shows this thread's barrier initialisations to the cluster and the copy engine. */
+DEVICE void fence_barrier_init() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+/* Shows this thread's writes to shared memory to the copy engine. */
+DEVICE void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/* ---- The copy engine (TMA): boxes of a tensor with three axes, the contiguous one first ---- */
+
+DEVICE void prefetch_map(const CUtensorMap &map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+DEVICE void load_box(uint32_t to, const CUtensorMap &map, int3 at, Barrier &landed) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(landed.address())
+                 : "memory");
+}
+
+/* The same, to the same place and barrier in both blocks of the cluster. */
+DEVICE void load_box_for_pair(uint32_t to, const CUtensorMap &map, int3 at, Barrier &landed) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(landed.address()), "h"(uint16_t(3))
+                 : "memory");
+}
+
+DEVICE void prefetch_box(const CUtensorMap &map, int3 at) {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+                 "r"(at.x), "r"(at.y), "r"(at.z));
+}
+
+/* L2 policies. */
+constexpr uint64_t EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12F0000000000000;
+
+DEVICE void store_box(const CUtensorMap &map, int3 at, uint32_t from, uint64_t policy) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint "
+                 "[%0, {%1, %2, %3}], [%4], %5;" ::"l"(&map),
+                 "r"(at.x), "r"(at.y), "r"(at.z), "r"(from), "l"(policy)
+                 : "memory");
+}
+
+/* Waits until this thread's store_box calls have read their shared memory. */
+DEVICE void await_box_reads() {
+    asm volatile("cp.async.bulk.commit_group;\n\tcp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+/* Waits until they have written global memory too. */
+DEVICE void await_box_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+/* The address and the size are multiples of 16. */
+DEVICE void prefetch_bytes(const void *from, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+/* ---- Copies by threads ---- */
+
+/* Starts a copy of 16 bytes from a row of a matrix. A row at or past `limit` gives zeros. */
+DEVICE void copy_16(uint32_t to, const void *from, uint32_t row, uint32_t stride, uint32_t limit) {
+    asm volatile("{\n\t.reg .pred p;\n\t.reg .u64 at;\n\t"
+                 "setp.ge.u32 p, %2, %4;\n\tmad.wide.u32 at, %2, %3, %1;\n\t"
+                 "cp.async.cg.shared.global.L2::256B [%0], [at], 16, p;\n\t}" ::"r"(to),
+                 "l"(from), "r"(row), "r"(stride), "r"(limit)
+                 : "memory");
+}
+
+DEVICE uint4 load_shared(uint32_t from) {
+    uint4 words;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(from));
+    return words;
+}
+
+DEVICE void add_to_global(float *to, float value) {
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value));
+}
+
+/* A warp loads four 8x8 matrices of 16-bit elements. Each lane names one row of 16 bytes. */
+template <bool TRANSPOSE>
+DEVICE uint4 load_matrices(uint32_t row) {
+    uint4 words;
+    if constexpr (TRANSPOSE)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "r"(row));
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "r"(row));
+    return words;
+}
+
+/* A warp stores four 8x8 matrices of 16-bit elements. Each lane names one row of 16 bytes. */
+template <bool TRANSPOSE>
+DEVICE void store_matrices(uint32_t row, uint4 words) {
+    if constexpr (TRANSPOSE)
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                     "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
+    else
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                     "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
+}
+
+#endif
