@@ -81,6 +81,7 @@ class Launcher:
 
     def allocate(self, tensors: Tensors, options: Sequence[Any]) -> Tensors:
         """Uninitialised results. It works on fake tensors too."""
+        self._common_device(tensors)
         named = zip((*self.tensors, *self.options), (*tensors, *options), strict=True)
         made = self._allocate(SimpleNamespace(**dict(named)))
         return tuple(made.get(name) for name in self.results)

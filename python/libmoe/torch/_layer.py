@@ -156,6 +156,7 @@ def experts(
         kernel: pins a kernel or a family of them, such as "portable".
     """
     operands = (*autocast((x, w1, b1, w2, b2)), widened(weights))
+    routing: tuple[Tensor | None, ...]
     if isinstance(ids, Plan):
         if offsets is not None:
             raise Error("experts: the routing is a Plan or offsets, not both")

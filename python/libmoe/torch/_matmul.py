@@ -77,12 +77,10 @@ def matmul(
         accumulate: buffers by name, "w" and "bias", that backward adds those gradients to.
     """
     operands = autocast((x, w, bias))
-    maps: tuple[Tensor | None, ...] = (None, offsets)  # type: ignore[assignment]
-    inverse: tuple[Tensor | None, ...] = (None, None)
+    index = row_of_slot = slot_offsets = None
     if isinstance(offsets, Plan):
-        maps = (offsets.token_of_row, offsets.offsets)
-        inverse = (offsets.row_of_slot, offsets.slot_offsets)
+        _, offsets, row_of_slot, _, index, slot_offsets = offsets
     options = (skip_unowned, out_dtype or operands[0].dtype)
-    carried = (*inverse, *(buffers(accumulate, _PARAMETERS) or (None, None)))
-    out: Tensor = _matmul((*operands, *maps), options, carried)[0]
+    carried = (row_of_slot, slot_offsets, *(buffers(accumulate, _PARAMETERS) or (None, None)))
+    out: Tensor = _matmul((*operands, index, offsets), options, carried)[0]
     return out

@@ -17,7 +17,7 @@ def empty_routes(
     beside: Tensor, call: SimpleNamespace, dtype: torch.dtype = torch.int32
 ) -> dict[str, Tensor]:
     """The weights of a call with routing options, and its ids unless they are given."""
-    shape = (size(beside, 0), max(call.top_k, 0))
+    shape = (size(beside, 0), max(call.top_k, 1))
     routes = {"weights": floats(beside, *shape)}
     if call.ids is None:
         routes["ids"] = beside.new_empty(shape, dtype=dtype)
@@ -42,7 +42,7 @@ _route = Operator(
     "route",
     tensors="logits bias ids",
     options=f"{ROUTING} dtype",
-    results="ids weights",
+    results="weights ids",
     allocate=lambda call: empty_routes(call.logits, call, call.dtype),
     differentiable="weights",
     saves={"logits": "logits ids"},
@@ -53,7 +53,7 @@ _route_and_plan = Operator(
     operation="router",
     tensors="logits bias ids expert_map",
     options=f"{ROUTING} dtype local_experts",
-    results="ids weights counts offsets row_of_slot slot_of_row token_of_row",
+    results="weights ids counts offsets row_of_slot slot_of_row token_of_row",
     allocate=_empty_routes_and_maps,
     differentiable="weights",
     saves={"logits": "logits ids"},
@@ -97,7 +97,7 @@ def route(logits: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Tensor]:
         ids: [T,K]. Take these experts, and compute only their weights.
         ids_dtype: torch.int32 (the default) or torch.int64.
     """
-    ids, weights = _route(*_arguments(logits, top_k, **options))
+    weights, ids = _route(*_arguments(logits, top_k, **options))
     return options["ids"] if ids is None else ids, weights
 
 
@@ -115,5 +115,5 @@ def route_and_plan(
     """
     tensors, routing = _arguments(logits, top_k, **options)
     local_experts = size(logits, 1) if experts is None else experts
-    ids, weights, *maps = _route_and_plan((*tensors, expert_map), (*routing, local_experts))
+    weights, ids, *maps = _route_and_plan((*tensors, expert_map), (*routing, local_experts))
     return options["ids"] if ids is None else ids, weights, Plan(*maps)

@@ -1,6 +1,7 @@
 """Small conversions that the operations share."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,14 +37,14 @@ def dense_rows(matrix: Tensor) -> Tensor:
     return matrix.contiguous()
 
 
-def autocast(operands: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+def autocast(operands: tuple[Any, ...]) -> tuple[Any, ...]:
     """Under autocast, gives the operands of a product its dtype, as torch does for `linear`."""
     first = operands[0]
-    if not torch._C._is_any_autocast_enabled() or first is None:
-        return operands
-    if not torch.is_autocast_enabled(first.device.type):
+    if not torch._C._is_any_autocast_enabled():
         return operands
     dtype = torch.get_autocast_dtype(first.device.type)
+    if not torch.is_autocast_enabled(first.device.type) or dtype not in _HALVES:
+        return operands
     eligible = (torch.float32, *_HALVES)
     return tuple([t.to(dtype) if t is not None and t.dtype in eligible else t for t in operands])
 

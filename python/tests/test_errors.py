@@ -1,0 +1,82 @@
+"""Bad input raises libmoe.Error, with a message that names the cause."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import libmoe
+import libmoe.torch as moe
+from plain import layer_tensors
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("x", lambda x: x.double(), r"layer: x is torch\.float64"),
+        ("x", lambda x: x[None], "layer: x has rank 3"),
+        ("x", lambda x: x[0, 0], "layer: x has rank 0"),
+        ("x", lambda x: x[None, None], "layer: x has rank 4"),
+        ("x", lambda x: x.T.contiguous().T, "layer: x .*stride"),
+        ("router", lambda router: router[:, :8], "layer: router .*H"),
+        ("w1", lambda w1: w1.half(), "w1 has dtype f16"),
+        ("w1", lambda w1: w1.repeat(1, 1, 2)[..., ::2], "w1 .*stride"),
+        ("w2", lambda w2: w2[..., :5], "W = 16, expected 10"),
+        ("top_k", lambda _: 5, "top_k is 5, expected 1 to 4"),
+        ("top_k", lambda _: -1, "top_k is -1"),
+        ("score", lambda _: "softmin", "score is 'softmin': expected one of softmax, sigmoid"),
+        ("scale", lambda _: 0.0, "scale is 0.0: it must not be zero"),
+        ("limit", lambda _: -1.0, "limit is -1"),
+        ("kernel", lambda _: "fastest", 'no kernel "fastest"'),
+        ("accumulate", lambda _: {"w3": None}, "accumulate names 'w3'"),
+    ],
+)
+def test_bad_layer_argument(device, training, name, spoil, message):
+    arguments = layer_tensors() | {"top_k": 2}
+    with torch.set_grad_enabled(training), pytest.raises(libmoe.Error, match=message) as caught:
+        moe.layer(**arguments | {name: spoil(arguments.get(name))})
+    assert caught.value.status == libmoe.Status.INVALID
+
+
+@pytest.mark.parametrize("other", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", ["x", "w2"])
+def test_tensors_on_two_devices(other, training, name):
+    tensors = layer_tensors()
+    with torch.set_grad_enabled(training), pytest.raises(libmoe.Error, match=f"is on {other}"):
+        moe.layer(**tensors | {name: tensors[name].to(other)}, top_k=2)
+
+
+def test_bad_plan_arguments(device):
+    ids = torch.zeros(3, 2, dtype=torch.int64)
+    with pytest.raises(libmoe.Error, match="align and capacity exclude each other"):
+        moe.plan(ids, 4, align=8, capacity=2)
+    with pytest.raises(libmoe.Error, match="tokens and token_count go together"):
+        moe.plan(ids[0], 4, tokens=ids[0])
+    with pytest.raises(libmoe.Error, match="ids has dtype f32"):
+        moe.plan(ids.float(), 4)
+
+
+def test_an_id_out_of_range_is_reported_once(device):
+    def wild():
+        moe.plan(torch.tensor([[0, 9]]), 4)
+        moe.synchronize(device)
+
+    with pytest.raises(libmoe.Error, match="out of range") as caught:
+        wild()
+    assert caught.value.status == libmoe.Status.INDEX_FAULT
+    assert moe.plan(torch.tensor([[0, 3]]), 4).counts.tolist() == [1, 0, 0, 1]
+
+
+def test_a_missing_library_says_what_to_do(tmp_path):
+    environment = os.environ | {
+        "MOE_LIBRARY": str(tmp_path / "libmoe.so"),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    command = [sys.executable, "-c", "import libmoe"]
+    stderr = subprocess.run(command, env=environment, capture_output=True, text=True).stderr
+    assert f"ImportError: {tmp_path}/libmoe.so" in stderr
+    assert "set MOE_LIBRARY" in stderr

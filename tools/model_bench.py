@@ -1,0 +1,133 @@
+#!/usr/bin/env python3
+"""Times a training step and generate() of a Qwen3-30B-A3B cut to a few layers, with random weights.
+
+One model runs under each experts implementation of transformers in turn, after its logits have been
+checked against the default's. The vocabulary shrinks with the depth, so that the output head has
+the same share of the work as in the full model.
+"""
+
+import argparse
+import functools
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+from transformers.integrations import sonicmoe as sonicmoe_hook
+
+import libmoe.transformers  # noqa: F401 (importing it registers "libmoe")
+
+FULL_LAYERS, FULL_VOCABULARY = 48, 151936
+DEFAULT = "grouped_mm"  # generate() decodes this one with "batched_mm"
+TRAINING_BATCH = (4, 4096)
+GENERATE_BATCHES, PROMPT, NEW_TOKENS = (1, 32), 512, 32
+# Of the median token's logits. In bf16 a few tokens with nearly tied experts always differ.
+TOLERANCE = 0.03
+
+
+def build(layers: int) -> Any:
+    config = Qwen3MoeConfig.from_dict(
+        {
+            "vocab_size": FULL_VOCABULARY * layers // FULL_LAYERS // 128 * 128,
+            "num_hidden_layers": layers,
+            "hidden_size": 2048,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 4,
+            "head_dim": 128,
+            "moe_intermediate_size": 768,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "norm_topk_prob": True,
+        }
+    )
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    # With the stock embeddings, untrained attention sends every token to the same experts.
+    torch.nn.init.normal_(model.get_input_embeddings().weight)
+    return model
+
+
+def prefer_installed_sonicmoe() -> None:
+    """Points transformers at the sonic-moe package, if there is one, instead of the model hub."""
+    if importlib.util.find_spec("sonicmoe"):
+        sonicmoe_hook._SONICMOE = sonicmoe_hook.SonicMoE(
+            importlib.import_module("sonicmoe.enums").ActivationType,
+            importlib.import_module("sonicmoe.functional").moe_general_routing_inputs,
+        )
+
+
+def milliseconds(work: Callable[[], object], repeats: int) -> float:
+    """The median wall time, after one run to warm up."""
+    times = []
+    for _ in range(1 + repeats):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times[1:])
+
+
+def measure(model: Any, tokens: torch.Tensor, repeats: int) -> list[float]:
+    """The step's time and peak GiB, then the time of generate() at each batch size."""
+    # A rate of zero does all the work, and leaves the next implementation the same model.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+
+    def step() -> None:
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    model.train()
+    torch.cuda.reset_peak_memory_stats()
+    figures = [milliseconds(step, repeats), torch.cuda.max_memory_allocated() / 2**30]
+    model.eval()
+    for batch in GENERATE_BATCHES:
+        prompts = tokens.view(-1, PROMPT)[:batch]
+        generate = functools.partial(model.generate, prompts, max_new_tokens=NEW_TOKENS)
+        figures.append(milliseconds(generate, repeats))
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=[DEFAULT, "libmoe", "sonicmoe"])
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a GPU")
+
+    torch.manual_seed(0)
+    model = build(arguments.layers)
+    tokens = torch.randint(model.config.vocab_size, TRAINING_BATCH, device="cuda")
+
+    @torch.no_grad()
+    def logits(name: str) -> Any:
+        model.set_experts_implementation(name)
+        return model(tokens[:1, :PROMPT]).logits[0].float()
+
+    expected = logits(DEFAULT)
+    columns = ["Experts", "Step, ms", "Peak GiB"]
+    columns += [f"generate(), batch {batch}, ms" for batch in GENERATE_BATCHES]
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {arguments.layers} layers\n")
+    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    for name in arguments.names:
+        try:
+            if name == "sonicmoe":
+                prefer_installed_sonicmoe()
+            error = ((logits(name) - expected).norm(dim=1) / expected.norm(dim=1)).median()
+        except ImportError as reason:
+            print(f"| {name} | not loaded: {reason} |", flush=True)
+            continue
+        if not error <= TOLERANCE:
+            raise SystemExit(f"{name}: the logits differ from {DEFAULT}'s by {error:.3g}")
+        figures = (f"{figure:.1f}" for figure in measure(model, tokens, arguments.repeats))
+        print(f"| {name} |", " | ".join(figures), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
