@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(THREADS) tabulate_runs(Runs runs, uint32_t *fa
 } // namespace
 
 moe_status Runs::tabulate(const moe_launch *launch) {
-    if (!offsets)
+    if (!grouped)
         return MOE_OK;
     first_row = static_cast<int32_t *>(moe_address(launch->scratch));
     first_run = first_row + experts + 3;

@@ -24,15 +24,16 @@ struct Run {
 
 /* The rows form experts + 2 groups: those before the first expert, each expert's, and the rest. */
 struct Runs {
-    const int32_t *offsets; /* null if one expert owns every row; the tables are then unused */
-    int32_t *first_row;     /* of each group, and one entry more */
-    int32_t *first_run;     /* likewise */
+    bool grouped; /* or else one expert owns every row, and there are no offsets and no tables */
+    const int32_t *offsets;
+    int32_t *first_row; /* of each group, and one entry more */
+    int32_t *first_run; /* likewise */
     int experts, rows, length;
     bool with_unowned; /* whether the first and last groups have runs */
     int limit;         /* the most runs there can be */
 
     DEVICE Run operator[](int run) const {
-        if (!offsets)
+        if (!grouped)
             return {0, run < limit ? piece({0, rows}, run) : Span{}};
         if (run >= first_run[experts + 2])
             return {};
@@ -49,16 +50,16 @@ struct Runs {
     }
 
     DEVICE Span rows_of(int expert) const {
-        return offsets ? entry(first_row, expert + 1) : Span{0, rows};
+        return grouped ? entry(first_row, expert + 1) : Span{0, rows};
     }
 
     DEVICE Span runs_of(int expert) const {
-        return offsets ? entry(first_run, expert + 1) : Span{0, limit};
+        return grouped ? entry(first_run, expert + 1) : Span{0, limit};
     }
 
     /* The tables' share of the scratch. */
     int64_t table_bytes() const {
-        return offsets ? ceil_div(2 * (experts + 3) * int64_t(sizeof(int32_t)), 256) * 256 : 0;
+        return grouped ? ceil_div(2 * (experts + 3) * int64_t(sizeof(int32_t)), 256) * 256 : 0;
     }
 
     /* The scratch that follows the tables. */
@@ -81,12 +82,13 @@ struct Runs {
 
 inline Runs runs_of(const moe_tensor &offsets, int64_t rows, int length, bool with_unowned) {
     Runs runs = {};
+    runs.grouped = moe_present(&offsets);
     runs.offsets = data_of<int32_t>(offsets);
-    runs.experts = moe_present(&offsets) ? int(offsets.shape[0] - 1) : 1;
+    runs.experts = runs.grouped ? int(offsets.shape[0] - 1) : 1;
     runs.rows = int(rows);
     runs.length = length;
     runs.with_unowned = with_unowned;
-    const int64_t groups = runs.offsets ? runs.experts + (with_unowned ? 2 : 0) : 1;
+    const int64_t groups = runs.grouped ? runs.experts + (with_unowned ? 2 : 0) : 1;
     runs.limit = int((rows + least(groups, rows) * (length - 1)) / length);
     return runs;
 }
