@@ -1,5 +1,5 @@
 /* The gradient of scale[r] * activation(h[r]). A row stays within one warp, which sums its dscale.
- */
+ * That result is f32 whatever the dtype, so the activation never takes its fast form. */
 #include "activation.cuh"
 #include "gates.cuh"
 #include "kernels.h"
@@ -25,7 +25,7 @@ DEVICE float differentiate(const ActGrad<T> &call, int row, int64_t column, floa
     Gates<T, N> gates = Gates<T, N>::load(call.h[row], column, call.layout);
     const auto da = Vector<T, N>::load(call.da[row] + column);
     float scaled_a[N], dscale = 0.0f;
-    with_activation<sizeof(T) == 2>(call.activation, [&](auto activation) {
+    with_activation<false>(call.activation, [&](auto activation) {
 #pragma unroll
         for (int j = 0; j < N; j++) {
             const auto gradient = activation.gradient(gates.g[j], gates.u[j], scale * da[j]);

@@ -26,7 +26,7 @@ DEVICE Point gated_by_sigmoid(float g, float z, float dz) {
         const float t = fast_tanh(z), half = 0.5f * g;
         return {fmaf(half, t, half), fmaf(half * dz, fmaf(-t, t, 1.0f), fmaf(0.5f, t, 0.5f))};
     } else {
-        const float tail = expf(-2.0f * fabsf(z)), large = 1.0f / (1.0f + tail);
+        const float tail = expf(-2.0f * fabsf(z)), large = __fdividef(1.0f, 1.0f + tail);
         const float small = tail * large, sigmoid = z >= 0.0f ? large : small;
         return {g * sigmoid, fmaf(g * small * large, 2.0f * dz, sigmoid)};
     }
