@@ -57,6 +57,8 @@ moe_status fail(moe_error *error, moe_status status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 /* MOE_OK for CL_SUCCESS. Otherwise a message that says what was being done and names the code. */
 moe_status check(cl_int code, const char *action, moe_error *error);
+/* Refuses a queue that runs out of order: the steps of a call rely on each other. */
+moe_status check_queue(cl_command_queue queue, moe_error *error);
 
 /* discovery.c: GPUs and accelerators of all platforms come first, then the other devices. */
 moe_status find_device(int32_t ordinal, cl_device_id *id, int32_t *count, moe_error *error);

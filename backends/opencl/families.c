@@ -10,6 +10,7 @@ enum {
     VECTOR_TILE = 64,      /* its sums and panels take 32 KiB, a first-level cache */
     MMA_TILE = 128,        /* fixed by the layout of its warps */
     FIRST_MMA_VERSION = 8, /* the compute capability that brought bf16 and asynchronous copies */
+    NVIDIA = 0x10de,       /* its PCI vendor id */
     KIB = 1024
 };
 
@@ -21,10 +22,13 @@ static const struct tiling {
     bool needs_nvidia;
 } tilings[] = {{128, 16, 128, 32, true}, {128, 8, 256, 32, false}, {64, 8, 64, 16, false}};
 
-/* 0 on other vendors' devices, which do not know the query. */
+/* 0 on other vendors' devices. */
 static cl_uint compute_capability(cl_device_id id) {
+    cl_uint vendor = 0;
     cl_uint major = 0;
-    clGetDeviceInfo(id, CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV, sizeof major, &major, NULL);
+    clGetDeviceInfo(id, CL_DEVICE_VENDOR_ID, sizeof vendor, &vendor, NULL);
+    if (vendor == NVIDIA)
+        clGetDeviceInfo(id, CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV, sizeof major, &major, NULL);
     return major;
 }
 

@@ -24,7 +24,7 @@ static moe_status run(opencl_family family, const moe_launch *launch, const moe_
     const opencl_tiling tiling = {(int32_t)args->out.shape[0], tile, args->skip_unowned};
     const moe_tensor w = stored_weights(args);
     moe_tensor segments;
-    const opencl_call call = {is_transposed(&args->w) ? "matmul_transposed" : "matmul",
+    const opencl_call call = {is_transposed(&args->w) ? "matmul_transposed" : "matmul_plain",
                               row_tiles(args, tile) * ceil_div(args->out.shape[1], tile),
                               {&args->x, &args->index, &segments, &w, &args->bias, &args->out},
                               NULL,

@@ -37,14 +37,9 @@ static moe_status create_context(opencl_device *device, int32_t ordinal, int32_t
 }
 
 static moe_status adopt_queue(opencl_device *device, cl_command_queue queue, moe_error *error) {
-    cl_command_queue_properties properties = 0;
-    const cl_int code =
-        clGetCommandQueueInfo(queue, CL_QUEUE_PROPERTIES, sizeof properties, &properties, NULL);
-    if (code != CL_SUCCESS)
-        return check(code, "adopting the caller's queue", error);
-    if (properties & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE)
-        return fail(error, MOE_INVALID,
-                    "the caller's queue runs out of order; libmoe needs one that runs in order");
+    const moe_status status = check_queue(queue, error);
+    if (status != MOE_OK)
+        return status;
     clGetCommandQueueInfo(queue, CL_QUEUE_DEVICE, sizeof(cl_device_id), &device->id, NULL);
     clGetCommandQueueInfo(queue, CL_QUEUE_CONTEXT, sizeof(cl_context), &device->context, NULL);
     clRetainContext(device->context);

@@ -47,5 +47,5 @@ INLINE Product matmul_tile(Tensor x, Tensor index, Tensor segments, Tensor w, bo
         }                                                                                          \
     }
 
-MATMUL(matmul, true)             /* w is [L,out,in] */
+MATMUL(matmul_plain, true)       /* w is [L,out,in] */
 MATMUL(matmul_transposed, false) /* w is [L,in,out] */
