@@ -1,0 +1,188 @@
+#include "case_file.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+#define ROUTE_OPTIONS " score renormalize scale groups keep_groups group_score "
+#define EXPERT_OPTIONS " gate_layout transposed activation alpha beta limit "
+#define EXPERT_RESULTS " out dx dw1 dw2 db1 db2 "
+#define ANSWER_PREFIX "expect."
+
+const kind_rules case_kinds[KIND_COUNT] = {
+    {"route", " top_k ", ROUTE_OPTIONS, " logits ", " bias dweights ", " ids weights dlogits "},
+    {"permute", " experts ", " align capacity ", " x ids weights y dout ", " expert_map ",
+     " counts offsets rows out dweights "},
+    {"chunks", "", "", " x probs sizes order ", "", " row_map sorted_x sorted_probs "},
+    {"experts", "", EXPERT_OPTIONS, " x ids weights w1 w2 ", " b1 b2 dout tokens ",
+     EXPERT_RESULTS "dweights "},
+    {"layer", " top_k ", ROUTE_OPTIONS EXPERT_OPTIONS, " x router w1 w2 ",
+     " router_bias bias b1 b2 dout ", EXPERT_RESULTS "ids drouter drouter_bias "},
+};
+
+static bool listed(const char *list, const char *name) {
+    text word = {0};
+    append(&word, " %s ", name);
+    return *name && !strchr(name, ' ') && strstr(list, word.chars);
+}
+
+/* NULL for an input. */
+static const char *answer_name(const char *name) {
+    const size_t length = strlen(ANSWER_PREFIX);
+    return strncmp(name, ANSWER_PREFIX, length) == 0 ? name + length : NULL;
+}
+
+static const char *note(const case_file *file, const char *key) {
+    return json_string_value(json_object_get(file->tensors.metadata, key));
+}
+
+static bool parse_kind(case_file *file) {
+    const char *format = note(file, "format");
+    const char *kind = note(file, "kind");
+    if (!format || !same(format, "moe-case-1"))
+        return fail("not a case file: its metadata needs format = moe-case-1, and has %.40s",
+                    format ? format : "none");
+    for (file->kind = 0; kind && file->kind < KIND_COUNT; file->kind++)
+        if (same(kind, case_kinds[file->kind].name))
+            return true;
+    return fail("kind: expected route, permute, chunks, experts or layer, got '%.40s'",
+                kind ? kind : "");
+}
+
+static bool parse_option(case_file *file, const char *key, const char *value) {
+    const kind_rules *rules = &case_kinds[file->kind];
+    char *end = NULL;
+    if (same(key, "tolerance")) {
+        file->tolerance = strtod(value, &end);
+        return (end != value && !*end && file->tolerance >= 0 && isfinite(file->tolerance)) ||
+               fail("tolerance: expected a number that is not negative, got '%.40s'", value);
+    }
+    if (listed(" format kind origin ", key))
+        return true;
+    if (!listed(rules->needed_options, key) && !listed(rules->other_options, key))
+        return fail("unknown option '%.100s' for kind %s", key, rules->name);
+    if (same(key, "limit") && same(value, "none"))
+        return true;
+    if (!case_set(&file->options, key, value))
+        return false;
+    /* The library would take 0 for the default, which is not what the formulas say. */
+    return !listed(" scale alpha limit groups keep_groups align capacity ", key) ||
+           strtof(value, NULL) != 0 ||
+           fail("%s: 0 is not supported; leave it out for the default", key);
+}
+
+static bool check_needed(const case_file *file, const char *list, bool tensors) {
+    text names = {0};
+    append(&names, "%s", list);
+    for (char *rest = names.chars; rest;) {
+        const char *name = strsep(&rest, " ");
+        const moe_tensor tensor = set_find(&file->tensors, name);
+        if (*name && (tensors ? !moe_present(&tensor) : !note(file, name)))
+            return fail("kind %s needs the %s '%s'", case_kinds[file->kind].name,
+                        tensors ? "tensor" : "option", name);
+    }
+    return true;
+}
+
+static bool check_tensor(const case_file *file, named_tensor *item) {
+    const kind_rules *rules = &case_kinds[file->kind];
+    const char *answer = answer_name(item->name);
+    if (answer
+            ? !listed(rules->results, answer)
+            : !listed(rules->needed_inputs, item->name) && !listed(rules->other_inputs, item->name))
+        return fail("unknown tensor '%.100s' for kind %s", item->name, rules->name);
+    if (answer && !note(file, "tolerance"))
+        return fail("a case with answers needs the option 'tolerance'");
+    if (listed(" weights dweights bias ", item->name) && is_float(item->tensor.dtype)) {
+        const moe_tensor narrow = item->tensor; /* the library takes these in f32 alone */
+        item->tensor.dtype = MOE_F32;
+        item->tensor = with_memory(item->tensor);
+        copy_tensor(&item->tensor, &narrow);
+        free(narrow.mem.handle);
+    }
+    return true;
+}
+
+bool case_file_parse(case_file *file) {
+    file->options = (test_case){0};
+    if (!parse_kind(file))
+        return false;
+    const char *key = NULL;
+    json_t *value = NULL;
+    json_object_foreach(file->tensors.metadata, key, value) {
+        if (!parse_option(file, key, json_string_value(value)))
+            return false;
+    }
+    for (size_t i = 0; i < file->tensors.count; i++)
+        if (!check_tensor(file, &file->tensors.items[i]))
+            return false;
+    return check_needed(file, case_kinds[file->kind].needed_options, false) &&
+           check_needed(file, case_kinds[file->kind].needed_inputs, true);
+}
+
+bool case_file_load(const char *path, case_file *file) {
+    *file = (case_file){0};
+    if (safetensors_load(path, &file->tensors) && case_file_parse(file))
+        return true;
+    case_file_free(file);
+    return false;
+}
+
+void case_file_free(case_file *file) { set_free(&file->tensors); }
+
+moe_tensor case_file_input(const case_file *file, const char *name) {
+    const moe_tensor tensor = set_find(&file->tensors, name);
+    return file->options.transposed && listed(" w1 w2 ", name) ? moe_transposed(tensor) : tensor;
+}
+
+static bool judge_tensor(const case_file *file, const char *name, const moe_tensor *got,
+                         const moe_tensor *expect, file_verdict *verdict) {
+    text shapes[2] = {0};
+    append_shape(&shapes[0], got);
+    append_shape(&shapes[1], expect);
+    if (!same(shapes[0].chars, shapes[1].chars))
+        return fail("%s has shape %s, expected %s", name, shapes[0].chars, shapes[1].chars);
+
+    double error = 0;
+    double norm = 0;
+    double largest = 0;
+    int64_t worst = 0;
+    const int64_t columns = columns_of(got);
+    for (int64_t i = 0; i < moe_elements(got); i++) {
+        const double value = load_value(got, i / columns, i % columns);
+        const double right = load_value(expect, i / columns, i % columns);
+        const bool equal = value == right || (isnan(value) && isnan(right));
+        const double gap = equal ? 0 : isnan(value - right) ? INFINITY : fabs(value - right);
+        error += gap * gap;
+        norm += isfinite(right) ? right * right : 0;
+        worst = gap > largest ? i : worst;
+        largest = fmax(largest, gap);
+    }
+    const bool exact = !is_float(got->dtype) || listed(" rows sorted_x sorted_probs ", name);
+    const double relative = error > 0 ? sqrt(error / norm) : 0;
+    verdict->worst_error = fmax(verdict->worst_error, relative);
+    if (relative <= (exact ? 0 : file->tolerance))
+        return true;
+    return fail("%s has relative error %.3g, tolerance %g; row %" PRId64 " column %" PRId64
+                " is %.9g, expected %.9g",
+                name, relative, exact ? 0 : file->tolerance, worst / columns, worst % columns,
+                load_value(got, worst / columns, worst % columns),
+                load_value(expect, worst / columns, worst % columns));
+}
+
+bool case_file_judge(const case_file *file, const tensor_set *results, file_verdict *verdict) {
+    *verdict = (file_verdict){0};
+    for (size_t i = 0; i < file->tensors.count; i++) {
+        const named_tensor *answer = &file->tensors.items[i];
+        const char *name = answer_name(answer->name);
+        if (!name)
+            continue;
+        const moe_tensor got = set_find(results, name);
+        if (!moe_present(&got))
+            return fail("there is an answer '%s', but the inputs give no %s", answer->name, name);
+        verdict->compared++;
+        if (!judge_tensor(file, name, &got, &answer->tensor, verdict))
+            append(&verdict->mismatches, "%s%s", verdict->wrong++ ? "\n" : "", failure());
+    }
+    return true;
+}
