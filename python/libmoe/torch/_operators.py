@@ -1,7 +1,7 @@
 """Makes C operations into operators of `torch.ops.libmoe`.
 
 The dispatcher costs more host time than a decode step's kernels take, so a call goes through it
-only when something there needs to see the call: autograd, a tracer or a tensor subclass.
+only when something there needs to see it: a tracer, a dispatch mode or a tensor subclass.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -139,16 +139,28 @@ class Operator:
         arguments += [f"Tensor? {name}" for name in self._carried]
         real, fake = self._boxed(launcher.launch), self._boxed(launcher.allocate)
         self.op = _define(name, arguments, len(launcher.results), real, fake)
-        torch.library.register_autograd(
-            self.op, once_differentiable(self._backward), setup_context=self._save, lib=_library
-        )
+        backward = once_differentiable(self._backward)
+        torch.library.register_autograd(self.op, backward, setup_context=self._save, lib=_library)
+
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            output = real(*inputs)
+            self._save(ctx, inputs, output)
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        function: Any = type(f"libmoe_{name}", (torch.autograd.Function,), methods)
+        self._record = function.apply
 
     def __call__(self, tensors: Any, options: tuple[Any, ...] = (), carried: Tensors = ()) -> Any:
         """Returns the sequence of results. The first tensor is never None."""
-        if needs_grad(tensors) or _intercepted(tensors[0], tensors):
-            results = self.op(*tensors, *options, *(carried or self._nothing_carried))
-            return results if isinstance(results, tuple) else (results,)
-        return self._launcher.launch(tensors, options)
+        if _intercepted(tensors[0], tensors):
+            function = self.op
+        elif needs_grad(tensors):
+            function = self._record
+        else:
+            return self._launcher.launch(tensors, options)
+        results = function(*tensors, *options, *(carried or self._nothing_carried))
+        return results if isinstance(results, tuple) else (results,)
 
     def _boxed(self, function: Callable[[Tensors, tuple[Any, ...]], Tensors]) -> Callable[..., Any]:
         """Adapts a function to the dispatcher's flat arguments and bare single result."""
@@ -171,7 +183,8 @@ class Operator:
 
         ctx.wanted = {name for name in self._saves if getattr(values[name], "requires_grad", False)}
         ctx.saved_names = sorted({name for wanted in ctx.wanted for name in self._saves[wanted]})
-        ctx.save_for_backward(*((values | results)[name] for name in ctx.saved_names))
+        values |= results
+        ctx.save_for_backward(*[values[name] for name in ctx.saved_names])
         # Gradient buffers change between forward and backward, which saved tensors must not.
         ctx.kept = {name: values[name] for name in (*self._launcher.options, *self._carried)}
 
