@@ -60,7 +60,14 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--peers", nargs="*", metavar="NAME", help="only these beside libmoe (default: all)")
     add("--further-peers", nargs="*", metavar="NAME", help="likewise, for the last four suites")
-    add("--window", type=seconds, default=0.5, help="seconds to time each for; 0 only checks (0.5)")
+    add(
+        "--window",
+        nargs="+",
+        type=seconds,
+        default=[0.5],
+        metavar="SECONDS",
+        help="how long to time a peer on a case, in all suites or in each; 0 only checks (0.5)",
+    )
     add("--loads", type=Path, metavar="JSON", help='for skew: {"name": [64 counts of slots], ...}')
     add("--seed", type=int, default=0, help="for drawn (0)")
     add("-o", "--output", type=Path, default=Path("peers.json"), help="the results (peers.json)")
@@ -90,6 +97,12 @@ def read_loads(path: Path) -> dict[str, list[float]]:
 
 def measure(args: argparse.Namespace) -> Results:
     loads = read_loads(args.loads) if args.loads else {}
+    suites = SUITES if "all" in args.suites else args.suites
+    windows = args.window * len(suites) if len(args.window) == 1 else args.window
+    if len(windows) != len(suites):
+        raise ValueError(f"--window takes one value, or one for each of the {len(suites)} suites")
+    if not args.output.parent.is_dir() or args.output.is_dir():
+        raise ValueError(f"--output {args.output} must name a file in a folder that exists")
     # Imported late, since --help and --show need no PyTorch.
     from peerbench import roster
     from peerbench.measure import Job, describe
@@ -100,25 +113,20 @@ def measure(args: argparse.Namespace) -> Results:
         if name not in roster.NAMES:
             raise ValueError(f"no peer is called {name!r}; there are: {', '.join(roster.NAMES)}")
 
-    def jobs(suite: str) -> list[Job]:
+    def jobs(suite: str, window: float) -> list[Job]:
         further = suite in cases.FURTHER and args.further_peers is not None
         names = args.further_peers if further else args.peers
         return [
-            Job(
-                cases.shrunk(case) if args.device == "cpu" else case, name, args.device, args.window
-            )
+            Job(cases.shrunk(case) if args.device == "cpu" else case, name, args.device, window)
             for case in cases.suite(suite, loads, args.seed)
             for name in (peer.name for peer in roster.entrants(case))
             if names is None or name in (LIBMOE, COMPAT, *names)
         ]
 
     command = shlex.join(["tools/peers.py", *sys.argv[1:]])
-    results = Results(command, str(datetime.date.today()), describe(args.device), args.window)
-    if not args.output.parent.is_dir() or args.output.is_dir():
-        raise ValueError(f"--output {args.output} must name a file in a folder that exists")
-    suites = SUITES if "all" in args.suites else dict.fromkeys(args.suites)
+    results = Results(command, str(datetime.date.today()), describe(args.device))
     pool = Pool(args.workers, args.timeout, results.machine["memory"])
-    run(pool, [jobs(suite) for suite in suites], results, args.output)
+    run(pool, list(map(jobs, suites, windows)), results, args.output)
     return results
 
 

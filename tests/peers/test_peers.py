@@ -78,7 +78,7 @@ def test_tables_and_charts_come_back_from_the_file(finished, tmp_path):
 
 
 def test_rates_and_leads():
-    results = Results("", "", {"device": "", "torch": ""}, 0.5)
+    results = Results("", "", {"device": "", "torch": ""})
     for peer, seconds in {"libmoe": 2e-3, "SonicMoE": 3e-3, "bare products": 1e-3}.items():
         times = {"forward": seconds, "backward": 2.5 * seconds}
         facts = {"status": "ok", "graph": True, "version": "", "note": "", "flops": 1.2e12}

@@ -144,14 +144,21 @@ def attempt(job: Job, peer: Peer) -> dict[str, Any]:
         module = importlib.import_module(peer.module)
     except ModuleNotFoundError as error:
         return {"status": "missing", "reason": str(error)}
-    TUNING_CLOCK.set_alone(bool(job.window))
+    TUNING_CLOCK.start_job(bool(job.window))
     trial = make_trial(job.case, peer, module, device)
     if job.window is None:
         for setting in trial.settings:
             run(list(setting.values()))
         return {"status": "ok"}
     figures = check_and_time(trial, peer.graph and device.type == "cuda", job.window)
-    return {"status": "ok", "version": version(peer.package), "note": peer.note, **figures}
+    figures["configurations_tuned"] = TUNING_CLOCK.configurations
+    return {
+        "status": "ok",
+        "window": job.window,
+        "version": version(peer.package),
+        "note": peer.note,
+        **figures,
+    }
 
 
 def measure(job: Job) -> dict[str, Any]:

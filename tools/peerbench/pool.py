@@ -22,6 +22,9 @@ Outcome = dict[str, Any]
 # The share of the device's memory that jobs may be expected to fill at once.
 MEMORY_SHARE = 0.7
 
+# More than this after a job is tensors caught in cycles, and worth the time of a collection.
+LEFTOVER_BYTES = 256 << 20
+
 # Workers fork from a process that has imported PyTorch and has not touched the device.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["torch._dynamo"])
@@ -35,7 +38,8 @@ def serve(connection: Connection) -> None:
         outcome = measure(job)
         healthy = outcome["status"] == "ok" or still_works(job.device)
         if healthy:
-            gc.collect()
+            if torch.cuda.memory_allocated() > LEFTOVER_BYTES:
+                gc.collect()
             torch.cuda.empty_cache()
         connection.send((outcome, healthy))
 

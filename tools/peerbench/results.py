@@ -49,7 +49,6 @@ class Results:
     command: str
     date: str
     machine: dict[str, Any]
-    window: float
     results: list[Result] = field(default_factory=list)
 
     @staticmethod

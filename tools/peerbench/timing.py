@@ -84,13 +84,18 @@ class TuningClock:
 
     def __init__(self) -> None:
         self.alone = False
+        self.configurations = 0  # that have been timed
 
-    def __call__(self, kernel: Action, quantiles: Sequence[float]) -> list[float]:
+    def __call__(
+        self, kernel: Action, quantiles: Sequence[float] = (), **_: object
+    ) -> float | list[float]:
         kernel()
-        milliseconds = 1e3 * brief(kernel) if self.alone else 0.0
-        return [milliseconds] * len(quantiles)
+        milliseconds = 1e3 * brief(kernel) if self.alone else 1.0
+        self.configurations += self.alone
+        return [milliseconds] * len(quantiles) or milliseconds
 
-    def set_alone(self, alone: bool) -> None:
+    def start_job(self, alone: bool) -> None:
+        self.configurations = 0
         if alone and not self.alone:
             for tuner in gc.get_objects():
                 if type(tuner).__name__ == "Autotuner":
