@@ -9,9 +9,10 @@ find_package(Threads REQUIRED)
 find_package(OpenMP COMPONENTS C)
 
 add_library(moe_harness STATIC
-  harness/call.c harness/case.c harness/case_file.c harness/case_run.c harness/check.c
-  harness/families.c harness/host.c harness/inputs.c harness/judge.c harness/record.c
-  harness/routing.c harness/safetensors.c harness/support.c harness/table.c harness/target.c)
+  harness/bench.c harness/call.c harness/case.c harness/case_file.c harness/case_run.c
+  harness/check.c harness/families.c harness/host.c harness/inputs.c harness/judge.c
+  harness/loads.c harness/record.c harness/resident.c harness/routing.c harness/safetensors.c
+  harness/sample.c harness/support.c harness/table.c harness/target.c harness/timing.c)
 target_include_directories(moe_harness PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} ${JANSSON_INCLUDE_DIR})
 target_link_libraries(moe_harness PUBLIC moe ${JANSSON_LIBRARY} Threads::Threads m)
 if(OpenMP_C_FOUND)
@@ -20,7 +21,8 @@ else()
   target_compile_options(moe_harness PRIVATE -Wno-unknown-pragmas)
 endif()
 
-add_executable(moe_command moe/bench.c moe/check.c moe/command.c moe/devices.c moe/main.c moe/run.c)
+add_executable(moe_command
+  moe/bench.c moe/check.c moe/command.c moe/devices.c moe/main.c moe/models.c moe/run.c)
 target_link_libraries(moe_command PRIVATE moe_harness)
 file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(moe_command PROPERTIES

@@ -211,9 +211,11 @@ static bool complete(test_case *spec) {
         spec->experts = spec->count_count;
         spec->tokens = (int32_t)larger(spec->tokens, (slots - 1) / spec->routing.top_k + 1);
     }
-    if (operands_named(spec->code, "w") | operands_named(spec->code, "dw"))
-        if (!case_has(spec, "offsets"))
-            spec->experts = 1;
+    const bool product = operands_named(spec->code, "w") | operands_named(spec->code, "dw");
+    if (product && !case_has(spec, "offsets")) {
+        spec->experts = spec->routing.top_k = 1;
+        spec->unrouted = spec->lead = spec->count_count = 0;
+    }
     if (spec->local_experts == 0)
         spec->local_experts = spec->experts;
     if (spec->local_experts > spec->experts)

@@ -99,7 +99,7 @@ bool needs_steering(const call *of) {
     return call_routes(of) && (spec->loads || spec->count_count || spec->pattern);
 }
 
-void steer(const call *of, const moe_tensor *rows, int64_t first, const moe_tensor *router) {
+void steer(const call *of, const moe_tensor *rows, const moe_tensor *router) {
     const int64_t columns = columns_of(rows);
     const int32_t top_k = of->spec.routing.top_k;
     moe_tensor directions = moe_matrix((moe_mem){0}, MOE_F32, of->spec.experts, columns);
@@ -111,7 +111,7 @@ void steer(const call *of, const moe_tensor *rows, int64_t first, const moe_tens
     for (int64_t row = 0; row < rows_of(rows); row++) {
         float *push = allocate((size_t)columns, sizeof *push);
         for (int32_t k = 0; k < top_k; k++) {
-            const int32_t id = of->plan.ids[(first + row) * top_k + k];
+            const int32_t id = of->plan.ids[row * top_k + k];
             if (id < 0 || id >= of->spec.experts)
                 continue;
             if (!moe_present(router)) {
@@ -217,7 +217,7 @@ static bool settle_routing(const call *of, char *image) {
     bool ok = true;
     for (uint64_t attempt = 1; ok && attempt <= ATTEMPTS; attempt++) {
         if (needs_steering(of))
-            steer(of, &rows, 0, &router);
+            steer(of, &rows, &router);
         ok = find_near_ties(of, image, marked);
         if (replace_near_ties(&rows, marked))
             break;

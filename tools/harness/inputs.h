@@ -15,9 +15,8 @@ float deviation_of(const operand *which);
 /* Whether the case has a routing pattern for a call that picks the experts itself. */
 bool needs_steering(const call *of);
 
-/* Moves x, or logits if there is no router, so that each token picks the experts in call->plan.
- * The tensor holds the tokens from `first` on. */
-void steer(const call *of, const moe_tensor *rows, int64_t first, const moe_tensor *router);
+/* Moves x, or logits if there is no router, so that each token picks the experts in call->plan. */
+void steer(const call *of, const moe_tensor *rows, const moe_tensor *router);
 
 /* Sets weights to what route gives for these logits and ids. */
 bool weigh_slots(const call *of, const moe_tensor *logits, const moe_tensor *ids,

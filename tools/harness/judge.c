@@ -69,7 +69,11 @@ static double typical_norm(const comparison *task) {
         sum += square;
         count += square > 0;
     }
-    return fmax(sqrt(sum / fmax(count, 1)), SMALLEST_NORM);
+    const bool dot_of_rounded =
+        task->of->spec.code >= MOE_OP_MATMUL_ACT &&
+        (is_named(task->which, "dweights") || is_named(task->which, "dscale"));
+    const double terms = dot_of_rounded ? task->of->spec.width : 1;
+    return fmax(sqrt(sum / fmax(count, 1)), SMALLEST_NORM * sqrt(terms));
 }
 
 static double difference(const comparison *task, int64_t row, int64_t column) {

@@ -19,12 +19,14 @@ typedef struct target {
 bool target_open(target *on, const char *spec, bool exact);
 void target_close(target *on);
 
+enum { MAX_STEPS = 48 };
+
 /* The kernels that a call runs, in order. */
 typedef struct steps {
     int count;
     struct step {
         const char *operation, *kernel;
-    } list[48];
+    } list[MAX_STEPS];
 } steps;
 
 /* moe_query, which also lists the steps. */

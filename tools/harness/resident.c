@@ -1,0 +1,187 @@
+#include "resident.h"
+
+#include "inputs.h"
+
+#include <stdlib.h>
+
+enum {
+    POOL_PERIOD = 262139,
+    EXPERT_STEP = 1009, /* between the starts of two experts in the pool */
+    STREAM_PERIODS = 32 /* in one upload */
+};
+
+moe_tensor resident_tensor(const resident *on, const operand *which) {
+    return *(const moe_tensor *)((const char *)&on->args + which->info->offset);
+}
+
+bool download_tensor(moe_device *device, moe_tensor tensor, moe_tensor *copy) {
+    *copy = with_memory(tensor);
+    return succeeded(
+        moe_download(device, NULL, copy->mem.handle, tensor.mem, (uint64_t)extent_bytes(&tensor)));
+}
+
+/* Every pool is new, so what an earlier call has left in device memory is never a right answer. */
+static moe_mem make_pool(const operand *which, int64_t bytes) {
+    static uint64_t pools;
+    const int64_t width = moe_dtype_bytes(which->tensor.dtype);
+    char *pool = allocate((size_t)bytes, 1);
+    const moe_tensor period =
+        moe_matrix(moe_pointer(pool), which->tensor.dtype, 1, smaller(POOL_PERIOD, bytes / width));
+    rng random = rng_for(pools++, "pool");
+    fill_normal(&period, &random, deviation_of(which));
+#pragma omp parallel for if (bytes > 1 << 24)
+    for (int64_t at = POOL_PERIOD * width; at < bytes; at += POOL_PERIOD * width)
+        memcpy(pool + at, pool, (size_t)smaller(POOL_PERIOD * width, bytes - at));
+    return moe_pointer(pool);
+}
+
+static bool upload_at(const resident *on, moe_mem to, int64_t at, const void *from, int64_t bytes) {
+    to.offset += (uint64_t)at;
+    return succeeded(moe_upload(on->device, NULL, to, from, (uint64_t)bytes));
+}
+
+static bool stream_pool(const resident *on, const operand *which) {
+    const moe_tensor tensor = resident_tensor(on, which);
+    const int64_t bytes = extent_bytes(&tensor);
+    const int64_t part =
+        smaller(bytes, (int64_t)STREAM_PERIODS * POOL_PERIOD * moe_dtype_bytes(tensor.dtype));
+    void *pool = make_pool(which, part).handle;
+    bool ok = true;
+    for (int64_t at = 0; ok && at < bytes; at += part)
+        ok = upload_at(on, tensor.mem, at, pool, smaller(part, bytes - at));
+    free(pool);
+    return ok;
+}
+
+static bool upload_operand(const resident *on, const operand *which) {
+    const moe_tensor *host = &on->host[which - on->of->operands];
+    const moe_tensor tensor = resident_tensor(on, which);
+    if (!moe_present(host))
+        return stream_pool(on, which);
+    if (host->rank < 3)
+        return upload_at(on, tensor.mem, 0, host->mem.handle, extent_bytes(host));
+    moe_tensor one = tensor;
+    one.shape[0] = 1;
+    bool ok = true;
+    for (int64_t expert = 0; ok && expert < tensor.shape[0]; expert++)
+        ok = upload_at(on, tensor.mem, byte_offset(&tensor, expert * tensor.shape[1], 0),
+                       element_at(host, expert * tensor.shape[1], 0), extent_bytes(&one));
+    return ok;
+}
+
+static moe_tensor generate(const call *of, const operand *which) {
+    moe_tensor host = which->tensor;
+    const bool wide_rows = which->axes[1] && which->axes[1] != 'K';
+    if (!wide_rows) {
+        host = with_memory(host);
+        fill_operand(of, which, &host, (uint64_t)of->spec.seed);
+        return host;
+    }
+    if (strchr("TR", which->axes[0]) && !is_named(which, "logits") && !needs_steering(of))
+        return (moe_tensor){0};
+    if (host.rank == 3)
+        host.stride[0] = EXPERT_STEP;
+    host.mem = make_pool(which, extent_bytes(&host));
+    return host;
+}
+
+static moe_tensor host_named(const resident *on, const char *name) {
+    const operand *which = call_operand(on->of, name);
+    return which ? on->host[which - on->of->operands] : (moe_tensor){0};
+}
+
+/* Makes the inputs that depend on other inputs. */
+static bool derive_inputs(const resident *on) {
+    const moe_tensor logits = host_named(on, "logits");
+    const moe_tensor x = host_named(on, "x");
+    const moe_tensor router = host_named(on, "router");
+    const moe_tensor ids = host_named(on, "ids");
+    const moe_tensor weights = host_named(on, "weights");
+    if (needs_steering(on->of))
+        steer(on->of, moe_present(&x) ? &x : &logits, &router);
+    return on->of->spec.code != MOE_OP_LAYER_GRAD || weigh_slots(on->of, &logits, &ids, &weights);
+}
+
+static bool allocate_tensor(moe_device *device, int32_t shift, moe_tensor *tensor) {
+    const uint64_t shift_bytes = (uint64_t)shift * moe_dtype_bytes(tensor->dtype);
+    const uint64_t bytes = (uint64_t)larger(extent_bytes(tensor), 1) + shift_bytes;
+    const bool ok = succeeded(moe_alloc(device, bytes, &tensor->mem));
+    tensor->mem.offset += shift_bytes;
+    return ok;
+}
+
+bool resident_create(resident *made, moe_device *device, const test_case *spec,
+                     const resident *lender) {
+    *made = (resident){.device = device, .of = call_create(spec, NULL, NULL)};
+    made->args = made->of->args;
+    for (int i = 0; i < made->of->operand_count; i++) {
+        const operand *each = &made->of->operands[i];
+        moe_tensor *tensor = tensor_in(&made->args, each);
+        if (lender && tensor->rank == 3) {
+            *tensor = resident_tensor(lender, each);
+            continue;
+        }
+        made->owned[i] = allocate_tensor(device, spec->shift, tensor);
+        if (!made->owned[i])
+            return fail("%s: %s", each->info->name, failure());
+    }
+    for (int i = 0; i < made->of->operand_count; i++)
+        if (made->owned[i] && made->of->operands[i].read)
+            made->host[i] = generate(made->of, &made->of->operands[i]);
+    bool ok = derive_inputs(made);
+    for (int i = 0; ok && i < made->of->operand_count; i++)
+        if (made->owned[i] && made->of->operands[i].read)
+            ok = upload_operand(made, &made->of->operands[i]);
+    return ok;
+}
+
+void resident_destroy(resident *made) {
+    for (int i = 0; made->of && i < made->of->operand_count; i++) {
+        moe_tensor tensor = resident_tensor(made, &made->of->operands[i]);
+        tensor.mem.offset -= (uint64_t)made->of->spec.shift * moe_dtype_bytes(tensor.dtype);
+        if (made->owned[i])
+            moe_free(made->device, tensor.mem);
+        free(made->host[i].mem.handle);
+    }
+    call_destroy(made->of);
+    made->of = NULL;
+}
+
+bool resident_reset(const resident *on) {
+    FOR_OPERANDS(each, on->of)
+    if (each->read && each->written && !upload_operand(on, each))
+        return false;
+    return true;
+}
+
+bool resident_learn_routing(resident *on, const moe_exec *exec) {
+    const test_case *spec = &on->of->spec;
+    const operand *given = call_operand(on->of, "ids");
+    if (!call_routes(on->of))
+        return true;
+    moe_any_args args = on->args;
+    moe_tensor ids = moe_matrix((moe_mem){0}, MOE_I32, spec->tokens, spec->routing.top_k);
+    if (given)
+        ids = resident_tensor(on, given);
+    else if (allocate_tensor(on->device, 0, &ids))
+        args.layer.ids = ids; /* only the layer can do without them */
+    else
+        return false;
+
+    moe_tensor picked = {0};
+    const bool ok = succeeded(moe_run(on->device, &args.op, exec)) &&
+                    succeeded(moe_sync(on->device, NULL)) &&
+                    download_tensor(on->device, ids, &picked);
+    if (ok) {
+        routing old = on->of->plan;
+        const moe_tensor narrow =
+            moe_matrix(moe_pointer(old.ids), MOE_I32, ids.shape[0], ids.shape[1]);
+        copy_tensor(&narrow, &picked);
+        on->of->plan = routing_make(spec, old.ids, NULL);
+        routing_free(&old);
+    }
+    free(picked.mem.handle);
+    if (!given)
+        moe_free(on->device, ids.mem);
+    return ok;
+}
