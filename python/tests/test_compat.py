@@ -83,6 +83,13 @@ def test_sonicmoe_options(device, activation, norm):
     )
 
 
+def test_sonicmoe_compiles(device):
+    tensors = layer_tensors() | {"top_k": 2}
+    compiled = torch.compile(sonic_layer, fullgraph=True, backend="aot_eager")
+    options = {"renormalize": True, "gate_layout": "interleaved"}
+    compare(compiled, lambda **arguments: plain.layer(**arguments, **options), tensors)
+
+
 @on_devices("shape", [(9, 16, 8, 4)], [(8192, 768, 256, 32)])
 def test_sonicmoe_general_routing(device, shape):
     tensors = layer_tensors(*shape, dtype=torch.bfloat16)

@@ -102,6 +102,15 @@ def test_two_threads_on_two_streams(device, tokens):
             assert (outs == out).all()
 
 
+def test_tensors_on_a_gpu_that_is_not_the_current_one(device):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    tensors = frozen_layer(300)
+    out = moe.layer(*(tensor.to("cuda:1") for tensor in tensors), TOP_K)[0]
+    assert (out.device.index, torch.cuda.current_device()) == (1, 0)
+    assert_near(out.to("cuda:0"), moe.layer(*tensors, TOP_K)[0], TOLERANCES[torch.bfloat16])
+
+
 @pytest.mark.parametrize("token_counts", [(1, 1), (8, 64), (2, 700)], ids=str)
 def test_ten_thousand_replays_with_changing_routing_on_two_streams(device, token_counts):
     """Each graph steps through a pool of inputs by itself, and counts its exact answers."""

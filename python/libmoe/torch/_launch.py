@@ -20,6 +20,12 @@ Tensors = Sequence[Tensor | None]
 # Given a call's tensors and options by name, makes its results.
 Allocate = Callable[[SimpleNamespace], Mapping[str, Tensor]]
 
+# What the code that torch.compile generates calls, at half the cost of the public functions.
+_empty_strided_cpu = vars(torch._C._dynamo.guards)["_empty_strided_cpu"]
+_empty_strided_cuda = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]
+_current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
+_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
 _DTYPES = {
     torch.float32: DType.F32,
     torch.float16: DType.F16,
@@ -41,23 +47,19 @@ def _open(device: torch.device) -> int:
     raise Error(f"no backend runs tensors on {device}", Status.UNAVAILABLE)
 
 
-def _current_stream(gpu: int | None) -> int:
-    return 0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu)
-
-
 def synchronize(device: torch.device | str) -> None:
     """Waits for the device's current stream, and raises if a kernel met an index out of range."""
     device = torch.empty(0, device=device).device  # resolves "cuda" to the current GPU
-    if status := _library.sync(_open(device), _current_stream(device.index)):
+    stream = _raw_stream(device.index) if device.type == "cuda" else 0
+    if status := _library.sync(_open(device), stream):
         raise _library.failure(status)
 
 
 class _Prepared(NamedTuple):
     call: Call
-    device: torch.device
     gpu: int | None
-    # Each result that exists: its place among the results, shape, stride and dtype.
-    results: list[tuple[int, torch.Size, tuple[int, ...], torch.dtype]]
+    # Each result that exists: its place among the results, and its shape, stride and dtype.
+    results: list[tuple[int, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]]
 
 
 class Launcher:
@@ -87,43 +89,45 @@ class Launcher:
         return tuple(made.get(name) for name in self.results)
 
     def launch(self, tensors: Tensors, options: tuple[Any, ...]) -> Tensors:
-        layouts: list[Any] = [options]
+        """The hot path. It calls no helpers, and keys on whatever is cheapest to read and hash."""
+        layouts = list(options)
         addresses = []
         for tensor in tensors:
             if tensor is None:
                 layouts.append(None)
-                continue
-            address = tensor.data_ptr()
-            addresses.append(address)
-            layouts.append(
-                (
-                    tensor.shape,
-                    tensor.stride(),
-                    tensor.dtype,
-                    tensor.device,
-                    address & _ALIGNMENT_MASK,
-                )
-            )
+            else:
+                addresses.append(address := tensor.data_ptr())
+                strides = tensor.is_contiguous() or tensor.stride()
+                alignment = address & _ALIGNMENT_MASK
+                layouts += tensor.shape, strides, tensor.dtype, tensor.device, alignment
         key = tuple(layouts)
         prepared = self._cache.get(key)
         if prepared is None:
             if len(self._cache) >= _CACHED_CALLS:
                 self._cache.clear()
             prepared = self._cache[key] = self._prepare(tensors, options)
-        call, device, gpu, result_layouts = prepared
+        call, gpu, result_layouts = prepared
+
+        words = call.words[:]
+        if gpu is None:
+            empty, stream = _empty_strided_cpu, 0
+        elif gpu == _current_gpu():
+            empty = _empty_strided_cuda
+            stream = words[STREAM] = _raw_stream(gpu)
+        else:
+            with torch.cuda.device(gpu):
+                return self.launch(tensors, options)
 
         results: list[Tensor | None] = [None] * len(self.results)
-        for place, shape, stride, dtype in result_layouts:
-            result = results[place] = torch.empty_strided(shape, stride, dtype=dtype, device=device)
+        for place, layout in result_layouts:
+            result = results[place] = empty(*layout)
             addresses.append(result.data_ptr())
-        words = call.words[:]
-        for word, address in zip(call.address_words, addresses):  # noqa: B905 (a keyword costs time)
+        for word, address in zip(call.address_words, addresses):  # noqa: B905 (keywords cost time)
             words[word] = address
         if call.workspace_bytes:
             # Freed on return: torch reuses it only for later work on this stream.
-            workspace = torch.empty(call.workspace_bytes, dtype=torch.uint8, device=device)
+            workspace = empty((call.workspace_bytes,), (1,), torch.uint8)
             words[WORKSPACE] = workspace.data_ptr()
-        stream = words[STREAM] = _current_stream(gpu)
 
         start = words.buffer_info()[0]
         if status := run(call.device, start, start + call.exec_offset) or poll(call.device, stream):
@@ -139,11 +143,11 @@ class Launcher:
         views = {name: self._view(name, tensor) for name, tensor in named if tensor is not None}
         call = Call(_open(device), self._signature, packed, views, named_options.get("kernel"))
         layouts = [
-            (place, result.shape, result.stride(), result.dtype)
+            (place, (tuple(result.shape), result.stride(), result.dtype))
             for place, result in enumerate(results)
             if result is not None
         ]
-        return _Prepared(call, device, device.index, layouts)
+        return _Prepared(call, device.index if device.type == "cuda" else None, layouts)
 
     def _common_device(self, tensors: Tensors) -> torch.device:
         named = zip(self.tensors, tensors, strict=True)

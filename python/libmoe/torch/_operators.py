@@ -8,8 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.autograd.function import once_differentiable
+from torch.compiler import is_dynamo_compiling
 
 from libmoe._library import SIGNATURES
 from libmoe.torch._launch import Allocate, Launcher, Tensors
@@ -20,18 +22,13 @@ _PLAIN = {type(None), Tensor, torch.nn.Parameter}
 
 
 def _intercepted(first: Tensor, tensors: Tensors) -> bool:
-    return bool(
-        torch.compiler.is_compiling()
-        or not _PLAIN.issuperset(map(type, tensors))
-        or first.is_meta
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
+    if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing() or first.is_meta:
+        return True
+    return not _PLAIN.issuperset(map(type, tensors))
 
 
 def needs_grad(tensors: Tensors) -> bool:
-    if torch.is_grad_enabled():
+    if is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return True

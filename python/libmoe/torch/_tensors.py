@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 
 from libmoe._library import Error
 from libmoe.torch._operators import Backward
@@ -39,11 +40,11 @@ def dense_rows(matrix: Tensor) -> Tensor:
 
 def autocast(operands: tuple[Any, ...]) -> tuple[Any, ...]:
     """Under autocast, gives the operands of a product its dtype, as torch does for `linear`."""
-    first = operands[0]
-    if not torch._C._is_any_autocast_enabled():
+    if not _is_any_autocast_enabled():
         return operands
-    dtype = torch.get_autocast_dtype(first.device.type)
-    if not torch.is_autocast_enabled(first.device.type) or dtype not in _HALVES:
+    device_type = operands[0].device.type
+    dtype = torch.get_autocast_dtype(device_type)
+    if not torch.is_autocast_enabled(device_type) or dtype not in _HALVES:
         return operands
     eligible = (torch.float32, *_HALVES)
     return tuple([t.to(dtype) if t is not None and t.dtype in eligible else t for t in operands])
