@@ -142,17 +142,22 @@ static void run_permute(job *run) {
     const moe_tensor ids = input(run, "ids");
     const moe_tensor y = input(run, "y");
     const int64_t local = count_local_experts(run);
-    const int64_t room =
-        moe_plan_rows(moe_elements(&ids), local, options->align, options->capacity);
+
     moe_plan_args plan = {HEADER(plan, MOE_OP_PLAN),
                           options->align,
                           options->capacity,
                           ids,
                           .expert_map = input(run, "expert_map"),
-                          maps_for(ids, local, room)};
+                          maps_for(ids, local, 0)};
     const int64_t rows = count_rows(run, plan);
+    if (rows == 0)
+        plan.align = 0; /* nothing is padded, so no room is kept for it */
+    if (run->ok && (y.rank != 2 || y.shape[1] == 0))
+        run->ok = fail("y: expected rows with at least one column");
     if (run->ok && rows != y.shape[0])
         run->ok = fail("y has %" PRId64 " rows, but the plan has %" PRId64, y.shape[0], rows);
+    plan.maps =
+        maps_for(ids, local, moe_plan_rows(moe_elements(&ids), local, plan.align, plan.capacity));
     submit(run, &plan.op);
     result(run, "offsets", plan.maps.offsets);
 

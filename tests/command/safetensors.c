@@ -1,0 +1,128 @@
+/* The reader and the writer. */
+#include "shell.h"
+
+#include "harness/safetensors.h"
+
+#include <stdlib.h>
+
+/* Reads a header, with ' for ", and the bytes 1, 2, 3... as data. */
+static bool read_header(const char *header, size_t data_bytes, tensor_set *set) {
+    char bytes[1024];
+    const uint64_t length = strlen(header);
+    memcpy(bytes, &length, sizeof length);
+    for (size_t i = 0; i < length + data_bytes; i++)
+        bytes[8 + i] = (char)(i >= length         ? i - length + 1
+                              : header[i] == '\'' ? '"'
+                                                  : (size_t)header[i]);
+    FILE *file = fmemopen(bytes, 8 + length + data_bytes, "r");
+    const bool ok = safetensors_read(file, 8 + length + data_bytes, set);
+    (void)fclose(file);
+    return ok;
+}
+
+#define TENSOR(name, dtype, shape, offsets)                                                        \
+    "'" name "':{'dtype':'" dtype "','shape':" shape ",'data_offsets':" offsets "}"
+#define ONE(dtype, shape, offsets) "{" TENSOR("a", dtype, shape, offsets) "}"
+#define FIRST TENSOR("a", "U8", "[1]", "[0,1]")
+#define SECOND TENSOR("b", "I32", "[1,1]", "[1,5]")
+
+static const char *const spellings[] = {
+    "{" FIRST "," SECOND "}",
+    "{" SECOND "," FIRST ",'__metadata__':{'k':'\\u00e9'}}       ",
+    "{'__metadata__':null," TENSOR("empty", "F32", "[0,3]", "[1,1]") "," SECOND "," FIRST "}",
+    "{ " FIRST ",\n'b': {'data_offsets': [1, 5], 'shape': [1, 1], 'dtype': 'I32'} }\n",
+};
+
+START_TEST(order_and_padding_do_not_matter) {
+    tensor_set set;
+    ck_assert_msg(read_header(spellings[_i], 5, &set), "%s", failure());
+    const moe_tensor b = set_find(&set, "b");
+    ck_assert_double_eq(load_value(&b, 0, 0), 0x05040302);
+    set_free(&set);
+}
+
+/* Each has 4 bytes of data. */
+static const char *const bad_headers[][2] = {
+    {"", "not valid JSON"},
+    {"[]", "not an object"},
+    {"{}", "4 bytes follow the last tensor"},
+    {"{" FIRST "," FIRST "}", "duplicate"},
+    {"{'a':1}", "tensor 'a': expected a dtype"},
+    {"{'__metadata__':[]}", "__metadata__ is not an object"},
+    {"{'__metadata__':{'k':2}}", "metadata 'k' is not a string"},
+    {ONE("F64", "[1]", "[0,8]"), "dtype 'F64'"},
+    {ONE("F32", "[]", "[0,4]"), "0 axes"},
+    {ONE("F32", "[1,1,1,1]", "[0,4]"), "4 axes"},
+    {ONE("F32", "1", "[0,4]"), "shape is not a list"},
+    {ONE("F32", "[-1,-1]", "[0,4]"), "other than a count"},
+    {ONE("F32", "[1.0]", "[0,4]"), "other than a count"},
+    {ONE("F32", "[4611686018427387905]", "[0,4]"), "too large"},
+    {ONE("F32", "[4294967296,4294967296,0]", "[0,0]"), "too large"},
+    {ONE("F32", "[2]", "[0,4]"), "needs 8 bytes"},
+    {ONE("F32", "[1]", "[4,0]"), "needs 4 bytes"},
+    {ONE("F32", "[1]", "[-4,0]"), "needs 4 bytes"},
+    {ONE("F32", "[1]", "[0,4,8]"), "two data_offsets"},
+    {ONE("F32", "[1000000000000]", "[0,4000000000000]"), "truncated: tensor 'a'"},
+    {ONE("F16", "[1]", "[2,4]"), "follows a gap"},
+    {"{" FIRST "," TENSOR("b", "F32", "[1]", "[0,4]") "}", "'b' overlaps"},
+};
+
+START_TEST(a_bad_header_is_refused_by_cause) {
+    tensor_set set;
+    ck_assert(!read_header(bad_headers[_i][0], 4, &set));
+    expect_text(failure(), bad_headers[_i][1]);
+    ck_assert_uint_eq(set.count, 0);
+}
+
+static void save_example(const char *path) {
+    tensor_set set = {0};
+    set_note(&set, "k", "v");
+    store_value(set_add(&set, "narrow", moe_vector((moe_mem){0}, MOE_BF16, 3)), 2, 0, -2);
+    store_value(set_add(&set, "wide", moe_matrix((moe_mem){0}, MOE_I64, 1, 2)), 0, 1, 0x1p40);
+    ck_assert_msg(safetensors_save(path, &set), "%s", failure());
+    set_free(&set);
+}
+
+START_TEST(what_is_saved_is_loaded) {
+    tensor_set set;
+    save_example("file");
+    ck_assert(safetensors_load("file", &set));
+    const moe_tensor narrow = set_find(&set, "narrow");
+    const moe_tensor wide = set_find(&set, "wide");
+    ck_assert_double_eq(load_value(&narrow, 2, 0), -2);
+    ck_assert_double_eq(load_value(&wide, 0, 1), 0x1p40);
+    ck_assert_str_eq(json_string_value(member(set.metadata, "k")), "v");
+    ck_assert_str_eq(set.items[0].name, "wide"); /* first, and so aligned */
+    set_free(&set);
+    ck_assert_str_eq(shell(0, "ls"), "file\n");
+}
+
+START_TEST(every_truncation_is_refused) {
+    char bytes[1024];
+    save_example("file");
+    FILE *file = fopen("file", "rb");
+    ck_assert_ptr_nonnull(file);
+    for (size_t size = fread(bytes, 1, sizeof bytes, file); size-- > 0;) {
+        tensor_set set;
+        ck_assert(fseek(file, 0, SEEK_SET) == 0 && !safetensors_read(file, size, &set));
+        expect_text(failure(), "truncated");
+    }
+    (void)fclose(file);
+}
+
+START_TEST(an_oversized_header_is_refused) {
+    write_text("text", "version https://git-lfs.github.com/spec/v1\n");
+    expect_text(shell(2, "moe run text"), "not a safetensors file");
+    (void)shell(0, "printf '\\0\\0\\0\\5\\0\\0\\0\\0' >sparse && truncate -s 100M sparse");
+    expect_text(shell(2, "moe run sparse"), "83886080 bytes of JSON");
+}
+
+Suite *safetensors_suite(void) {
+    Suite *suite = suite_create("safetensors");
+    add_in_folder(suite, order_and_padding_do_not_matter, COUNT_OF(spellings));
+    add_in_folder(suite, a_bad_header_is_refused_by_cause, COUNT_OF(bad_headers));
+    add_in_folder(suite, what_is_saved_is_loaded, 1);
+    add_in_folder(suite, every_truncation_is_refused, 1);
+    add_in_folder(suite, an_oversized_header_is_refused, 1);
+    return suite;
+}
