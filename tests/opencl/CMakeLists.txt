@@ -26,7 +26,7 @@ find_program(OCLGRIND oclgrind)
 function(add_simulated_test name work_group_size local_bytes)
   add_test(NAME opencl.oclgrind.${name}
     COMMAND ${OCLGRIND} --data-races --uniform-writes --check-api --max-errors 10
-      --max-wgsize ${work_group_size} --local-mem-size ${local_bytes}
+      --max-wgsize ${work_group_size} --local-mem-size ${local_bytes} ${ARGN}
       $<TARGET_FILE:moe_opencl_every_kernel>)
   set_tests_properties(opencl.oclgrind.${name} PROPERTIES LABELS slow ENVIRONMENT MOE_OPENCL_FAMILY=
     FAIL_REGULAR_EXPRESSION "Invalid|data race|divergence|Oclgrind - |OCLGRIND|Kernel:")
@@ -34,7 +34,7 @@ endfunction()
 if(OCLGRIND)
   add_simulated_test(gpu 256 32768)
   add_simulated_test(small_gpu 64 16384)
-  add_simulated_test(npu 1 1)
+  add_simulated_test(npu 1 1 --build-options -Ucl_khr_fp64)
 endif()
 
 find_package(CLBlast CONFIG QUIET)
