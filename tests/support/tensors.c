@@ -89,13 +89,14 @@ moe_tensor like(moe_tensor tensor, int32_t dtype) {
 }
 
 moe_maps new_maps(moe_tensor ids, int64_t tokens, int64_t experts, int64_t rows) {
+    const moe_tensor absent = {0};
     return (moe_maps){
         .counts = vector(MOE_I32, experts),
         .offsets = vector(MOE_I32, experts + 1),
         .row_of_slot = like(ids, MOE_I32),
         .slot_of_row = vector(MOE_I32, rows),
         .token_of_row = vector(MOE_I32, rows),
-        .slot_offsets = ids.rank == 1 ? vector(MOE_I32, tokens + 1) : (moe_tensor){0},
+        .slot_offsets = ids.rank == 1 ? vector(MOE_I32, tokens + 1) : absent,
     };
 }
 
@@ -119,12 +120,12 @@ buffer buffer_of(moe_tensor tensor) {
 }
 
 size_t byte_offset(moe_tensor tensor, int64_t at) {
-    int64_t place = 0;
+    int64_t elements = 0;
     for (int axis = tensor.rank - 1; axis >= 0; axis--) {
-        place += at % tensor.shape[axis] * tensor.stride[axis];
+        elements += at % tensor.shape[axis] * tensor.stride[axis];
         at /= tensor.shape[axis];
     }
-    return tensor.mem.offset + place * moe_dtype_bytes(tensor.dtype);
+    return tensor.mem.offset + elements * moe_dtype_bytes(tensor.dtype);
 }
 
 static moe_tensor host_element(moe_tensor tensor, int64_t at) {
