@@ -45,8 +45,9 @@ inline int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
 inline void __syncthreads() { standin::sync_block(); }
 
 /* Fibers are never interrupted. */
-inline int atomicAdd(int *sum, int value) {
-    const int before = *sum;
+template <class T>
+T atomicAdd(T *sum, T value) {
+    const T before = *sum;
     *sum += value;
     return before;
 }

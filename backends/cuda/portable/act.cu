@@ -8,7 +8,7 @@
 namespace {
 
 template <int N>
-constexpr int COUNT = N > 1 ? 2 : 4;
+constexpr int COUNT = N > 1 ? 2 : 8;
 
 template <class T>
 struct Act {

@@ -19,25 +19,40 @@ struct ActGrad {
     uint32_t *fault;
 };
 
-/* Returns these columns' part of dscale. */
+template <int N>
+constexpr int COUNT = N > 1 ? 1 : 4;
+
+/* Returns the piece's part of dscale. */
 template <class T, int N>
-DEVICE float differentiate(const ActGrad<T> &call, int row, int64_t column, float scale) {
-    Gates<T, N> gates = Gates<T, N>::load(call.h[row], column, call.layout);
-    const auto da = Vector<T, N>::load(call.da[row] + column);
-    float scaled_a[N], dscale = 0.0f;
+DEVICE float differentiate(const ActGrad<T> &call, int row, Piece piece, float scale) {
+    Gates<T, N> gates[COUNT<N>];
+    Vector<T, N> da[COUNT<N>];
+#pragma unroll
+    for (int i = 0; i < COUNT<N>; i++) {
+        const int64_t column = piece[piece.has(i) ? i : 0] * N;
+        gates[i] = Gates<T, N>::load(call.h[row], column, call.layout);
+        da[i] = Vector<T, N>::load(call.da[row] + column);
+    }
+    float scaled_a[COUNT<N>][N], dscale = 0.0f;
     with_activation<false>(call.activation, [&](auto activation) {
 #pragma unroll
-        for (int j = 0; j < N; j++) {
-            const auto gradient = activation.gradient(gates.g[j], gates.u[j], scale * da[j]);
-            gates.g[j] = gradient.dg;
-            gates.u[j] = gradient.du;
-            scaled_a[j] = scale * gradient.a;
-            dscale = fmaf(da[j], gradient.a, dscale);
-        }
+        for (int i = 0; i < COUNT<N>; i++)
+#pragma unroll
+            for (int j = 0; j < N; j++) {
+                const auto [a, dg, du] =
+                    activation.gradient(gates[i].g[j], gates[i].u[j], scale * da[i][j]);
+                gates[i].g[j] = dg;
+                gates[i].u[j] = du;
+                scaled_a[i][j] = scale * a;
+                dscale = piece.has(i) ? fmaf(da[i][j], a, dscale) : dscale;
+            }
     });
-    gates.store(call.dh[row], column, call.layout);
-    if (call.scaled_a.data)
-        Vector<T, N>::of(scaled_a).store(call.scaled_a[row] + column);
+#pragma unroll
+    for (int i = 0; i < COUNT<N> && piece.has(i); i++) {
+        gates[i].store(call.dh[row], piece[i] * N, call.layout);
+        if (call.scaled_a.data)
+            Vector<T, N>::of(scaled_a[i]).store(call.scaled_a[row] + piece[i] * N);
+    }
     return dscale;
 }
 
@@ -49,8 +64,9 @@ __global__ void __launch_bounds__(TILE_THREADS) act_grad(ActGrad<T> call, Tiling
         float dscale = 0.0f;
         if (exists && owned.holds(row)) {
             const float scale = call.scale ? call.scale[row] : 1.0f;
-            for (int64_t vector = tiling.lane(); vector < tiling.vectors; vector += tiling.lanes())
-                dscale += differentiate<T, N>(call, row, vector * N, scale);
+            const uint32_t lanes = tiling.lanes(), end = tiling.vectors;
+            for (uint32_t first = tiling.lane(); first < end; first += COUNT<N> * lanes)
+                dscale += differentiate<T, N>(call, row, Piece{first, lanes, end}, scale);
         }
         dscale = warp_sum(dscale, tiling.lanes());
         if (exists && call.dscale && tiling.lane() == 0)
@@ -72,7 +88,7 @@ struct Job {
                                  data_of<float>(args.dscale),
                                  owned_rows_of(args.offsets, rows),
                                  device_of(launch).fault};
-        const Tiling tiling(rows, width / N, 1, 1, WARP);
+        const Tiling tiling(rows, width / N, COUNT<N>, 1, WARP);
         return enqueue(launch, act_grad<T, N>, tiling.row_grid(), TILE_THREADS, 0, call, tiling);
     }
 };

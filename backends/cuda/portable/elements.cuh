@@ -2,6 +2,8 @@
 #ifndef MOE_PORTABLE_ELEMENTS_CUH
 #define MOE_PORTABLE_ELEMENTS_CUH
 
+#include <type_traits>
+
 #include "launch.cuh"
 
 DEVICE float to_float(float value) { return value; }
@@ -76,11 +78,79 @@ Rows<T> rows_of(const moe_tensor &tensor) {
     return {data_of<T>(tensor), tensor.stride[0]};
 }
 
-/* A matrix whose float dtype is known only at run time, for accesses that are few. */
+/* Loads N / RUN runs of RUN elements, 1 or an aligned 4. Run r starts at start(r), or if that is
+ * -1, is filled with `absent`. */
+template <int RUN, int N, class T, class Start>
+DEVICE void get_runs(const T *row, Start start, float absent, float (&values)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; i += RUN) {
+        const int at = start(i / RUN);
+        if constexpr (RUN == 1) {
+            values[i] = to_float(at >= 0 ? row[at] : from_float<T>(absent));
+        } else {
+            float4 run = make_float4(absent, absent, absent, absent);
+            if constexpr (sizeof(T) == sizeof(float)) {
+                run = at >= 0 ? *reinterpret_cast<const float4 *>(row + at) : run;
+            } else {
+                const uint32_t filler = pack_pair<T>(absent, absent);
+                const uint2 pairs = at >= 0 ? *reinterpret_cast<const uint2 *>(row + at)
+                                            : make_uint2(filler, filler);
+                const float2 low = unpack_pair<T>(pairs.x), high = unpack_pair<T>(pairs.y);
+                run = make_float4(low.x, low.y, high.x, high.y);
+            }
+            values[i] = run.x;
+            values[i + 1] = run.y;
+            values[i + 2] = run.z;
+            values[i + 3] = run.w;
+        }
+    }
+}
+
+/* The reverse, which leaves out the runs that start at -1. */
+template <int RUN, int N, class T, class Start>
+DEVICE void set_runs(T *row, Start start, const float (&values)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; i += RUN) {
+        const int at = start(i / RUN);
+        const float *v = values + i;
+        if (at < 0)
+            continue;
+        if constexpr (RUN == 1)
+            row[at] = from_float<T>(v[0]);
+        else if constexpr (sizeof(T) == sizeof(float))
+            *reinterpret_cast<float4 *>(row + at) = make_float4(v[0], v[1], v[2], v[3]);
+        else
+            *reinterpret_cast<uint2 *>(row + at) =
+                make_uint2(pack_pair<T>(v[0], v[1]), pack_pair<T>(v[2], v[3]));
+    }
+}
+
+/* A matrix whose float dtype is known only at run time. */
 struct AnyFloats {
     void *data;
     int64_t stride;
     int32_t dtype;
+
+    /* Calls body(a typed pointer to the row), so that no branch comes between its accesses. */
+    template <class Body>
+    DEVICE void with_row(int64_t row, Body body) const {
+        if (dtype == MOE_F32)
+            body(static_cast<float *>(data) + row * stride);
+        else if (dtype == MOE_BF16)
+            body(static_cast<bf16 *>(data) + row * stride);
+        else
+            body(static_cast<f16 *>(data) + row * stride);
+    }
+
+    template <int RUN, int N, class Start>
+    DEVICE void get_runs(int64_t row, Start start, float absent, float (&values)[N]) const {
+        with_row(row, [&](auto *typed) { ::get_runs<RUN>(typed, start, absent, values); });
+    }
+
+    template <int RUN, int N, class Start>
+    DEVICE void set_runs(int64_t row, Start start, const float (&values)[N]) const {
+        with_row(row, [&](auto *typed) { ::set_runs<RUN>(typed, start, values); });
+    }
 
     DEVICE float get(int64_t row, int column) const {
         const int64_t at = row * stride + column;
@@ -114,6 +184,20 @@ struct AnyInts {
                     : static_cast<const int32_t *>(data)[at];
     }
 
+    /* With the width known throughout, nothing comes between the loads. */
+    template <int N, class Place>
+    DEVICE void get_all(int64_t (&values)[N], Place place) const {
+        const auto load = [&](const auto *typed) {
+#pragma unroll
+            for (int i = 0; i < N; i++)
+                values[i] = typed[place(i)];
+        };
+        if (wide)
+            load(static_cast<const int64_t *>(data));
+        else
+            load(static_cast<const int32_t *>(data));
+    }
+
     DEVICE void set(int64_t at, int32_t value) const {
         if (wide)
             static_cast<int64_t *>(data)[at] = value;
@@ -145,16 +229,16 @@ DEVICE void raise_fault(uint32_t *fault) { *static_cast<volatile uint32_t *>(fau
 /* An entry of a map: itself if it is below `count`, or else -1. Only -1 does so with no fault. */
 template <class Int>
 DEVICE int checked_index(Int index, int count, uint32_t *fault) {
-    if (index >= 0 && index < count)
-        return int(index);
-    if (index != -1)
+    using Unsigned = std::make_unsigned_t<Int>;
+    if (Unsigned(index) + 1 > Unsigned(count))
         raise_fault(fault);
-    return -1;
+    return Unsigned(index) < Unsigned(count) ? int(index) : -1;
 }
 
 /* Likewise for an expert's id, where E also means "none". */
 DEVICE int checked_id(int64_t id, int experts, uint32_t *fault) {
-    return id == experts ? -1 : checked_index(id, experts, fault);
+    const int expert = checked_index(id, experts + 1, fault);
+    return expert == experts ? -1 : expert;
 }
 
 #endif

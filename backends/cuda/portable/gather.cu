@@ -67,12 +67,13 @@ struct Held {
     DEVICE void store(const Gather &call, int row, float weight, Piece piece) const {
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
+            if (!piece.has(i))
+                return;
             Vector<T, N> vector = vectors[i];
             if constexpr (sizeof(T) > 1)
                 if (call.weights)
                     vector = scaled(vector, weight);
-            if (piece.has(i))
-                vector.store(reinterpret_cast<T *>(call.out[row]) + piece[i] * N);
+            vector.store(reinterpret_cast<T *>(call.out[row]) + piece[i] * N);
         }
     }
 };
@@ -184,9 +185,17 @@ int64_t accepts_by_token(void *, const moe_op *op) {
     return pays ? 0 : MOE_DECLINE;
 }
 
+/* Up to this size the tokens stay in the cache, and reading them again costs nothing. */
+int64_t accepts_by_row(void *device, const moe_op *op) {
+    constexpr int64_t CACHED_BYTES = 4 << 20;
+    const auto &args = args_of<moe_gather_args>(op);
+    const bool cached = args.src.shape[0] * row_bytes(args) <= CACHED_BYTES;
+    return cached || accepts_by_token(device, op) == MOE_DECLINE ? 0 : MOE_DECLINE;
+}
+
 } // namespace
 
 moe_kernel portable_gather_by_token = {"portable.by_token", sizeof(moe_gather_args),
                                        accepts_by_token, run<true>};
-moe_kernel portable_gather_by_row = {"portable.by_row", sizeof(moe_gather_args), accepts_all,
+moe_kernel portable_gather_by_row = {"portable.by_row", sizeof(moe_gather_args), accepts_by_row,
                                      run<false>};

@@ -20,7 +20,7 @@ extern moe_kernel portable_combine, portable_combine_wgrad, portable_act, portab
 #define PORTABLE_ROUTE_GRAD &portable_route_grad,
 #define PORTABLE_PLAN &portable_plan,
 #define PORTABLE_PLAN_CHUNKS &portable_plan_chunks,
-#define PORTABLE_GATHER &portable_gather_by_token, &portable_gather_by_row,
+#define PORTABLE_GATHER &portable_gather_by_row, &portable_gather_by_token,
 #define PORTABLE_COMBINE &portable_combine,
 #define PORTABLE_COMBINE_WGRAD &portable_combine_wgrad,
 #define PORTABLE_ACT &portable_act,

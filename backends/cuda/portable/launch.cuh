@@ -24,6 +24,11 @@ __host__ __device__ constexpr T most(T a, typename Tag<T>::type b) {
     return a < b ? b : a;
 }
 
+/* Of a power of two. */
+__host__ __device__ constexpr int log2_of(int power) {
+    return power > 1 ? 1 + log2_of(power / 2) : 0;
+}
+
 inline const gpu_device &device_of(const void *device) {
     return *static_cast<const gpu_device *>(device);
 }

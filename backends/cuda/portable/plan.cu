@@ -6,58 +6,97 @@
 
 namespace {
 
-/* Up to here one block is done sooner than a second launch would be. */
-constexpr int64_t ONE_BLOCK_WORK = 2048;
-
 /* Every block reads the whole table. Reading this many entries costs as much as placing a slot. */
 constexpr double ENTRIES_PER_SLOT = 16;
 
+/* A binary search gives offsets that ascend even if the tokens do not. */
+DEVICE void write_slot_offsets(const Plan &plan) {
+    if (!plan.slot_offsets || blockIdx.y > 0)
+        return;
+    for (int64_t token = blockIdx.x * blockDim.x + threadIdx.x; token <= plan.source.token_count;
+         token += gridDim.x * blockDim.x)
+        plan.slot_offsets[token] =
+            count_while(plan.slots, [&](int slot) { return plan.source.tokens.get(slot) < token; });
+}
+
 __global__ void __launch_bounds__(PLAN_THREADS) plan_count(Plan plan) {
-    __shared__ int counts[PLAN_WINDOW];
+    __shared__ uint32_t counts[PLAN_WINDOW];
     counts[threadIdx.x] = 0;
     __syncthreads();
     await_earlier_kernels();
-    const Window window(plan, blockIdx.y);
-    count_slots(plan, window, counts);
+    const Window window = plan.window();
+#pragma unroll 1
+    for (uint32_t tile = plan.first_slot(); tile < plan.end_slot(); tile += PLAN_TILE) {
+        const LaneSlots<PLAN_STEPS> lane(plan.source, tile, plan.end_slot());
+#pragma unroll
+        for (int expert : lane.experts)
+            if (window.holds(expert))
+                atomicAdd(&counts[expert - window.first], 1u);
+    }
     __syncthreads();
     if (int(threadIdx.x) < window.size)
-        plan.table[blockIdx.x * plan.local_experts + window.first + threadIdx.x] =
-            counts[threadIdx.x];
+        plan.table[blockIdx.x * plan.source.local_experts + window.first + threadIdx.x] =
+            int(counts[threadIdx.x]);
 }
 
-__global__ void __launch_bounds__(PLAN_THREADS) plan_place(Plan plan) {
-    await_earlier_kernels();
-    plan_block(plan);
+/* After plan_count, this starts only once the ids are ready, since that kernel has waited for them.
+ * So the first tile is sorted while the counting goes on. */
+template <int STEPS>
+__global__ void __launch_bounds__(PLAN_THREADS, 2) plan_place(Plan plan) {
+    if (!plan.table)
+        await_earlier_kernels();
+    plan_block<STEPS>(plan, [&] {
+        if (plan.table)
+            await_earlier_kernels();
+    });
+    write_slot_offsets(plan);
+}
+
+/* Beside the slots, there may be many rows to pad or many tokens to find. */
+int64_t work_of(const Plan &plan) {
+    return most(plan.slots, most(plan.rows, plan.source.token_count));
+}
+
+bool needs_table(const Plan &plan) {
+    return work_of(plan) > PLAN_TILE || plan.source.local_experts > PLAN_WINDOW;
 }
 
 dim3 grid_of(const Plan &plan, const gpu_device &device) {
-    const int64_t work = most(plan.slots, most(plan.rows, plan.token_count));
-    const int experts = most(plan.local_experts, 1), windows = ceil_div(experts, PLAN_WINDOW);
-    const auto balanced = int64_t(sqrt(ENTRIES_PER_SLOT * double(work) / experts));
-    const int64_t blocks = least(least(balanced, work / PLAN_THREADS), device.processors);
-    return {unsigned(work <= ONE_BLOCK_WORK ? 1 : most(blocks, 1)), unsigned(windows)};
-}
-
-int64_t table_bytes(const Plan &plan, dim3 grid) {
-    return grid.x * grid.y == 1 ? 0 : int64_t(grid.x) * plan.local_experts * sizeof(int32_t);
+    const int experts = most(plan.source.local_experts, 1),
+              windows = ceil_div(experts, PLAN_WINDOW);
+    const auto balanced = int64_t(sqrt(ENTRIES_PER_SLOT * double(work_of(plan)) / experts));
+    const int64_t blocks = most(balanced, least(ceil_div(work_of(plan), PLAN_TILE), 2 * balanced));
+    const int64_t limit = least(ceil_div(work_of(plan), PLAN_THREADS), device.processors);
+    return {unsigned(most(least(blocks, limit), 1)), unsigned(windows)};
 }
 
 int64_t accepts(void *device, const moe_op *op) {
     const Plan plan = plan_of(args_of<moe_plan_args>(op), device_of(device));
-    return table_bytes(plan, grid_of(plan, device_of(device)));
+    const int64_t entries = int64_t(grid_of(plan, device_of(device)).x) * plan.source.local_experts;
+    return needs_table(plan) ? most(entries, 1) * int64_t(sizeof(int32_t)) : 0;
+}
+
+template <int STEPS>
+moe_status place(const moe_launch *launch, const Plan &plan, dim3 grid) {
+    const int threads =
+        work_of(plan) > plan.slots || plan.table ? PLAN_THREADS : plan.threads(STEPS);
+    return enqueue(launch, plan_place<STEPS>, grid, threads, plan.shared_bytes(STEPS), plan);
 }
 
 moe_status run(const moe_launch *launch, const moe_op *op) {
     Plan plan = plan_of(args_of<moe_plan_args>(op), device_of(launch));
-    const dim3 grid = grid_of(plan, device_of(launch));
-    plan.slots_per_warp = int(ceil_div(int64_t(plan.slots), grid.x * PLAN_THREADS) * WARP);
-    if (table_bytes(plan, grid) > 0) {
+    dim3 grid = 1;
+    if (needs_table(plan)) {
+        grid = grid_of(plan, device_of(launch));
+        plan.slots_per_block =
+            int(least(ceil_div(int64_t(plan.slots), grid.x * WARP) * WARP, INT32_MAX));
         plan.table = static_cast<int32_t *>(moe_address(launch->scratch));
         const moe_status status = enqueue(launch, plan_count, grid, PLAN_THREADS, 0, plan);
         if (status != MOE_OK)
             return status;
     }
-    return enqueue(launch, plan_place, grid, PLAN_THREADS, plan.shared_bytes(), plan);
+    return plan.slots_per_block <= PLAN_THREADS ? place<1>(launch, plan, grid)
+                                                : place<PLAN_STEPS>(launch, plan, grid);
 }
 
 } // namespace

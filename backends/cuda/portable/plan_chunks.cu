@@ -33,7 +33,7 @@ DEVICE int64_t write_starts(int count, int *starts, Size size_at) {
     int64_t total = 0;
     for (int64_t first = 0; first < count; first += THREADS) {
         const int64_t at = first + threadIdx.x;
-        const Scan<int64_t> scan = block_scan<int64_t>(at < count ? size_at(at) : 0);
+        const Scan<int64_t> scan = block_scan<THREADS, int64_t>(at < count ? size_at(at) : 0);
         if (at < count)
             starts[at] = int(total + scan.before);
         total += scan.total;
@@ -58,7 +58,7 @@ DEVICE int fill_tables(const Chunks &call, const Tables &tables) {
         wrong |= atomicExch(&tables.places[chunk], int(place)) != -1;
         return size_of(chunk);
     });
-    return block_scan<int64_t>(wrong).total > 0 || total > call.rows ? -1 : int(total);
+    return block_scan<THREADS, int64_t>(wrong).total > 0 || total > call.rows ? -1 : int(total);
 }
 
 __global__ void __launch_bounds__(THREADS) plan_chunks(Chunks call) {

@@ -1,11 +1,26 @@
-/* Logits to ids and weights, with a warp for each token. */
+/* Logits to ids and weights: by sorting networks where they apply, or with a warp for each token.
+ */
 #include "kernels.h"
-#include "route.cuh"
+#include "route_sorted.cuh"
 #include "tiling.cuh"
 
 namespace {
 
-__global__ void __launch_bounds__(TILE_THREADS, 4) route(RouteCall call, Tiling tiling) {
+constexpr int SORTED_WARPS = 4, SORTED_THREADS = SORTED_WARPS * WARP;
+
+/* For up to 1024 experts. */
+using LargestRouter = SortedRouter<32, 32>;
+
+template <class Sorted>
+__global__ void __launch_bounds__(SORTED_THREADS, Sorted::MIN_BLOCKS) route_sorted(RouteCall call) {
+    __shared__ typename Sorted::Memory memory[SORTED_WARPS];
+    await_earlier_kernels();
+    const uint32_t token = (blockIdx.x * blockDim.x + threadIdx.x) / (WARP / Sorted::TOKENS);
+    const bool exists = token < uint32_t(call.tokens);
+    Sorted(call, memory[warp_id()], exists ? int(token) : 0).route(exists);
+}
+
+__global__ void __launch_bounds__(TILE_THREADS, 3) route_by_warp(RouteCall call, Tiling tiling) {
     await_earlier_kernels();
     tiling.for_each_row([&](int token, bool exists) {
         if (exists)
@@ -13,12 +28,32 @@ __global__ void __launch_bounds__(TILE_THREADS, 4) route(RouteCall call, Tiling 
     });
 }
 
-moe_status run(const moe_launch *launch, const moe_op *op) {
+int64_t accepts_sorted(void *device, const moe_op *op) {
+    const auto &args = args_of<moe_route_args>(op);
+    const RouteCall call = route_call_of(args, device_of(device));
+    const bool fits = LargestRouter::fits(call.router) && call.tokens <= INT32_MAX / WARP;
+    return fits && sortable(args, call.router) ? 0 : MOE_DECLINE;
+}
+
+moe_status run_sorted(const moe_launch *launch, const moe_op *op) {
+    const RouteCall call = route_call_of(args_of<moe_route_args>(op), device_of(launch));
+    const auto run = [&](auto tag) {
+        using Sorted = typename decltype(tag)::type;
+        const unsigned blocks = ceil_div(call.tokens, SORTED_WARPS * Sorted::TOKENS);
+        return enqueue(launch, route_sorted<Sorted>, blocks, SORTED_THREADS, 0, call);
+    };
+    return with_sorted_router(call.router, run, [&] { return run(Tag<LargestRouter>()); });
+}
+
+moe_status run_by_warp(const moe_launch *launch, const moe_op *op) {
     const RouteCall call = route_call_of(args_of<moe_route_args>(op), device_of(launch));
     const Tiling tiling(call.tokens, call.router.experts, 1, WARP, WARP);
-    return enqueue(launch, route, tiling.row_grid(), TILE_THREADS, 0, call, tiling);
+    return enqueue(launch, route_by_warp, tiling.row_grid(), TILE_THREADS, 0, call, tiling);
 }
 
 } // namespace
 
-moe_kernel portable_route_warp = {"portable.warp", sizeof(moe_route_args), accepts_all, run};
+moe_kernel portable_route_sorted = {"portable.sorted", sizeof(moe_route_args), accepts_sorted,
+                                    run_sorted};
+moe_kernel portable_route_warp = {"portable.warp", sizeof(moe_route_args), accepts_all,
+                                  run_by_warp};

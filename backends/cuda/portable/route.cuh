@@ -34,6 +34,27 @@ inline Router router_of(const moe_routing &routing, const moe_tensor &bias, int6
             group_shift, device.fault};
 }
 
+/* What a group is worth, from the keys of its experts. */
+struct GroupKey {
+    uint32_t first = NO_KEY, second = NO_KEY;
+
+    DEVICE void add(uint32_t larger, uint32_t smaller = NO_KEY) {
+        second = most(least(first, larger), most(second, smaller));
+        first = most(first, larger);
+    }
+
+    /* For the whole warp; each aligned run of `lanes` lanes has one group. NO_KEY if it is empty.
+     */
+    DEVICE uint32_t across(int lanes, const moe_routing &routing) {
+#pragma unroll 1
+        for (int step = 1; step < lanes; step *= 2)
+            add(shuffle_xor(first, step), shuffle_xor(second, step));
+        if (routing.group_score == MOE_GROUP_TOP2 && second != NO_KEY)
+            return key_of(value_of(first) + value_of(second));
+        return first;
+    }
+};
+
 /* The keys of a token's experts and groups. The warp goes through the groups in rounds: each takes
  * a few lanes, or all 32 if it is the only one. */
 template <class Logits>
@@ -49,38 +70,25 @@ struct Keys {
     DEVICE void for_each_expert(int group, Visit visit) const {
         const int end = least((group + 1) * router.group_size, router.experts);
         const int first = group * router.group_size + (lane_id() & (lanes() - 1));
-#pragma unroll 1
-        for (int at = first; at < end; at += SCORE_BATCH * lanes()) {
-            float keys[SCORE_BATCH];
-            load_batch(logit, at, lanes(), end, keys);
+        LogitBatch{first, lanes(), end}.onwards([&](LogitBatch batch) {
+            float keys[LogitBatch::RUNS];
+            batch.load(logit, keys);
             if (!router.ranks_logits()) {
-                float bias[SCORE_BATCH] = {};
+                float bias[LogitBatch::RUNS] = {};
                 if (router.bias)
-                    load_batch([&](int e) { return router.bias[e]; }, at, lanes(), end, bias);
+                    get_runs<1>(router.bias, batch, 0.0f, bias);
                 scores.to_keys(keys, bias);
             }
 #pragma unroll
-            for (int i = 0; i < SCORE_BATCH; i++) {
-                const int expert = at + i * lanes();
-                visit(Candidate{expert < end ? key_of(keys[i]) : NO_KEY, expert});
-            }
-        }
+            for (int i = 0; i < LogitBatch::RUNS; i++)
+                visit(Candidate{batch(i) < 0 ? NO_KEY : key_of(keys[i]), batch(i)});
+        });
     }
 
-    /* NO_KEY past the last group. */
     DEVICE uint32_t group_key(int group) const {
-        uint32_t first = NO_KEY, second = NO_KEY;
-        const auto merge = [&](uint32_t larger, uint32_t smaller) {
-            second = most(least(first, larger), most(second, smaller));
-            first = most(first, larger);
-        };
-        for_each_expert(group, [&](Candidate expert) { merge(expert.key, NO_KEY); });
-#pragma unroll 1
-        for (int step = 1; step < lanes(); step *= 2)
-            merge(shuffle_xor(first, step), shuffle_xor(second, step));
-        if (router.routing.group_score == MOE_GROUP_TOP2 && second != NO_KEY)
-            return key_of(value_of(first) + value_of(second));
-        return first;
+        GroupKey key;
+        for_each_expert(group, [&](Candidate expert) { key.add(expert.key); });
+        return key.across(lanes(), router.routing);
     }
 
     /* Calls take(place, id) for each chosen expert. */
@@ -125,7 +133,13 @@ DEVICE Route route_token(const Router &router, Logits logit, AnyInts ids, float 
     const moe_routing &routing = router.routing;
     Scores scores = {routing.score, 0.0f, 1.0f};
     if (router.needs_all_scores())
-        scores = scores_of(routing.score, logit, router.experts, WARP);
+        scores = scores_of(routing.score, WARP, [&](auto visit) {
+            LogitBatch{lane_id(), WARP, router.experts}.onwards([&](LogitBatch batch) {
+                float logits[LogitBatch::RUNS];
+                batch.load(logit, logits);
+                visit(logits);
+            });
+        });
 
     /* Slots past the 32nd are read back from memory, by the lane that wrote them. */
     const auto stored_id = [&](int k) {

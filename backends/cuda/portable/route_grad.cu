@@ -28,6 +28,25 @@ DEVICE float slope(int32_t kind, float logit, float score) {
     return score == 0.0f ? 0.0f : sigmoid(logit) / (2.0f * score);
 }
 
+/* add - mean * p, for one batch of experts. */
+template <int RUN>
+DEVICE void write_unchosen(const RouteGrad &call, int token, LogitBatch batch, Scores scores,
+                           float mean) {
+    constexpr int COUNT = LogitBatch::RUNS * RUN;
+    float values[COUNT] = {};
+    if (call.add.data)
+        get_runs<RUN>(call.add[token], batch, 0.0f, values);
+    if (mean != 0.0f) {
+        float logits[COUNT];
+        call.logits.get_runs<RUN>(token, batch, 0.0f, logits);
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            values[i] -= softmax_term(logits[i], scores.peak) * (scores.share * mean);
+    }
+    call.dlogits.set_runs<RUN>(token, batch, values);
+}
+
+template <int RUN>
 DEVICE void differentiate(const RouteGrad &call, int token, bool exists, int lane, int lanes) {
     const moe_routing &routing = call.routing;
     const TokenLogits logit = {call.logits, token};
@@ -39,9 +58,17 @@ DEVICE void differentiate(const RouteGrad &call, int token, bool exists, int lan
     /* Renormalized, only differences between dweights count. Taking the first slot's out beforehand
      * keeps them exact when that slot has nearly all the weight. */
     const float center = routing.renormalize && id_at(0) >= 0 ? call.dweights[first] : 0.0f;
-    const Scores scores = scores_of(routing.score, logit, call.experts, lanes);
+    const LogitBatch batches = {lane * RUN, lanes * RUN, call.experts};
+    const Scores scores = scores_of(routing.score, lanes, [&](auto visit) {
+        batches.onwards([&](LogitBatch batch) {
+            float logits[LogitBatch::RUNS * RUN];
+            call.logits.get_runs<RUN>(token, batch, -INFINITY, logits);
+            visit(logits);
+        });
+    });
     float sum = 0.0f, weighted = 0.0f;
     int routes = 0;
+#pragma unroll 1
     for (int k = lane; k < routing.top_k; k += lanes)
         if (const int id = id_at(k); id >= 0) {
             const float score = scores(logit(id));
@@ -62,13 +89,13 @@ DEVICE void differentiate(const RouteGrad &call, int token, bool exists, int lan
         factor /= divisor;
         mean = routing.scale * (center + shift) * slack;
     }
-    const auto added = [&](int expert) { return call.add.data ? call.add[token][expert] : 0.0f; };
 
-    for_each_logit(logit, lane, lanes, exists ? call.experts : 0, [&](int expert, float x) {
-        const float p = softmax_term(x, scores.peak) * scores.share;
-        call.dlogits.set(token, expert, added(expert) - (dense ? p * mean : 0.0f));
-    });
+    if (exists)
+        batches.onwards([&](LogitBatch batch) {
+            write_unchosen<RUN>(call, token, batch, scores, dense ? mean : 0.0f);
+        });
     sync_warp();
+#pragma unroll 1
     for (int k = lane; exists && k < routing.top_k; k += lanes)
         if (const int id = id_at(k); id >= 0) {
             float dscore = 0.0f; /* slots that repeat an id all write the same sum */
@@ -78,14 +105,16 @@ DEVICE void differentiate(const RouteGrad &call, int token, bool exists, int lan
                     dscore += call.dweights[other] - center - shift;
             const float score = scores(logit(id));
             const float own = slope(routing.score, logit(id), score) * factor * dscore;
-            call.dlogits.set(token, id, added(id) + (own - (dense ? score * mean : 0.0f)));
+            const float added = call.add.data ? call.add[token][id] : 0.0f;
+            call.dlogits.set(token, id, added + (own - (dense ? score * mean : 0.0f)));
         }
 }
 
+template <int RUN>
 __global__ void __launch_bounds__(TILE_THREADS) route_grad(RouteGrad call, Tiling tiling) {
     await_earlier_kernels();
     tiling.for_each_row([&](int token, bool exists) {
-        differentiate(call, token, exists, tiling.lane(), tiling.lanes());
+        differentiate<RUN>(call, token, exists, tiling.lane(), tiling.lanes());
     });
 }
 
@@ -100,7 +129,10 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
                             int(args.logits.shape[1]),
                             device_of(launch).fault};
     const Tiling tiling(args.logits.shape[0], call.experts, EXPERTS_PER_LANE, MIN_LANES, WARP);
-    return enqueue(launch, route_grad, tiling.row_grid(), TILE_THREADS, 0, call, tiling);
+    const bool in_runs = call.experts % LOGIT_RUN == 0 && runs_aligned(args.logits) &&
+                         runs_aligned(args.add) && runs_aligned(args.dlogits);
+    return enqueue(launch, in_runs ? route_grad<LOGIT_RUN> : route_grad<1>, tiling.row_grid(),
+                   TILE_THREADS, 0, call, tiling);
 }
 
 } // namespace

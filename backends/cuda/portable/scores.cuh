@@ -17,45 +17,42 @@ struct TokenLogits {
     DEVICE float operator()(int expert) const { return logits.get(token, expert); }
 };
 
-/* The logits that a lane loads before it uses any. */
-constexpr int SCORE_BATCH = 4;
+/* Consecutive logits that come in one access, where they are aligned. */
+constexpr int LOGIT_RUN = 4;
 
-/* read(first), read(first + step) and so on, with the last repeated from `end` on. */
-template <class Read>
-DEVICE void load_batch(Read read, int first, int step, int end, float (&values)[SCORE_BATCH]) {
-#pragma unroll
-    for (int i = 0; i < SCORE_BATCH; i++)
-        values[i] = read(least(first + i * step, end - 1));
+inline bool runs_aligned(const moe_tensor &tensor) {
+    return !moe_present(&tensor) || rows_aligned(tensor, LOGIT_RUN * moe_dtype_bytes(tensor.dtype));
 }
 
-/* With the dtype known inside the batch, nothing comes between its loads. */
-DEVICE void load_batch(TokenLogits logit, int first, int step, int end,
-                       float (&values)[SCORE_BATCH]) {
-    const auto load = [&](auto *data) {
-        const auto *row = data + logit.token * logit.logits.stride;
-        load_batch([&](int expert) { return to_float(row[expert]); }, first, step, end, values);
-    };
-    if (logit.logits.dtype == MOE_F32)
-        load(static_cast<float *>(logit.logits.data));
-    else if (logit.logits.dtype == MOE_BF16)
-        load(static_cast<bf16 *>(logit.logits.data));
-    else
-        load(static_cast<f16 *>(logit.logits.data));
-}
+/* What a lane loads before it uses any: four runs, `step` apart, while they start below `end`. */
+struct LogitBatch {
+    static constexpr int RUNS = 4;
+    int first, step, end;
 
-/* Calls visit(expert, its logit) for every `step`-th expert from `first` up to `end`. */
-template <class Logits, class Visit>
-DEVICE void for_each_logit(Logits logit, int first, int step, int end, Visit visit) {
-#pragma unroll 1
-    for (; first < end; first += SCORE_BATCH * step) {
-        float logits[SCORE_BATCH];
-        load_batch(logit, first, step, end, logits);
-#pragma unroll
-        for (int i = 0; i < SCORE_BATCH; i++)
-            if (first + i * step < end)
-                visit(first + i * step, logits[i]);
+    DEVICE int operator()(int run) const {
+        return first + run * step < end ? first + run * step : -1;
     }
-}
+
+    /* Calls visit(batch) for this batch and those that follow it. */
+    template <class Visit>
+    DEVICE void onwards(Visit visit) const {
+#pragma unroll 1
+        for (LogitBatch batch = *this; batch.first < end; batch.first += RUNS * step)
+            visit(batch);
+    }
+
+    /* Runs of one logit, from any function of the expert. Absent ones are -inf. */
+    template <class Logits>
+    DEVICE void load(Logits logit, float (&values)[RUNS]) const {
+#pragma unroll
+        for (int i = 0; i < RUNS; i++)
+            values[i] = (*this)(i) < 0 ? -INFINITY : logit((*this)(i));
+    }
+
+    DEVICE void load(TokenLogits logit, float (&values)[RUNS]) const {
+        logit.logits.get_runs<1>(logit.token, *this, -INFINITY, values);
+    }
+};
 
 /* The scores are good to two or three units in the last place. The exact division, square root and
  * logarithm all branch, which would keep a lane from working on several scores at once. */
@@ -106,17 +103,24 @@ struct Scores {
     }
 };
 
-/* The whole warp calls this; each aligned run of `lanes` lanes reads one token's logits. */
-template <class Logits>
-DEVICE Scores scores_of(int32_t kind, Logits logit, int experts, int lanes) {
+/* For the whole warp; each aligned run of `lanes` lanes has one token. scan(visit) must call
+ * visit(an array of logits) until it has shown all of this lane's. */
+template <class Scan>
+DEVICE Scores scores_of(int32_t kind, int lanes, Scan scan) {
     if (kind != MOE_SOFTMAX)
         return {kind, 0.0f, 1.0f};
-    const int lane = lane_id() & (lanes - 1);
     float peak = -INFINITY, sum = 0.0f;
-    for_each_logit(logit, lane, lanes, experts, [&](int, float x) { peak = fmaxf(peak, x); });
+    scan([&](const auto &logits) {
+#pragma unroll
+        for (float logit : logits)
+            peak = fmaxf(peak, logit);
+    });
     peak = warp_largest(peak, lanes);
-    for_each_logit(logit, lane, lanes, experts,
-                   [&](int, float x) { sum += softmax_term(x, peak); });
+    scan([&](const auto &logits) {
+#pragma unroll
+        for (float logit : logits)
+            sum += softmax_term(logit, peak);
+    });
     return {kind, peak, __fdividef(1.0f, warp_sum(sum, lanes))};
 }
 

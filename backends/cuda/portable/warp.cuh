@@ -49,20 +49,23 @@ struct Scan {
     T before, total;
 };
 
-/* The sums over the block's earlier threads, and over them all. It is a barrier. */
-template <class T>
+/* The sums over the earlier threads of a block of up to THREADS, and over all. It is a barrier. */
+template <int THREADS, class T>
 DEVICE Scan<T> block_scan(T value) {
-    __shared__ T warp_totals[WARP];
+    __shared__ __align__(16) T warp_totals[THREADS / WARP];
     const T within_warp = warp_scan(value);
     __syncthreads();
     if (lane_id() == WARP - 1)
         warp_totals[warp_id()] = within_warp;
+    if (threadIdx.x >= blockDim.x / WARP && threadIdx.x < THREADS / WARP)
+        warp_totals[threadIdx.x] = 0;
     __syncthreads();
     Scan<T> scan = {within_warp - value, 0};
-#pragma unroll 8
-    for (int warp = 0; warp < int(blockDim.x / WARP); warp++) {
-        scan.before += warp < warp_id() ? warp_totals[warp] : 0;
-        scan.total += warp_totals[warp];
+#pragma unroll
+    for (int warp = 0; warp < THREADS / WARP; warp++) {
+        const T total = warp_totals[warp];
+        scan.before += warp < warp_id() ? total : 0;
+        scan.total += total;
     }
     return scan;
 }
