@@ -14,9 +14,9 @@ enum { MAX_KERNELS = 24, MAX_KERNEL_NAME = 32 };
 
 /* One family's kernels. `tiled` and `vector` also hold those of all other operations. */
 typedef struct opencl_program {
-    int lanes;     /* work-items in a team; 0 if the device does not use this family */
-    int tile;      /* rows and columns in a tile of a product */
-    int item_rows; /* of a tile, for each work-item of the tiled family */
+    int lanes;          /* work-items in a team; 0 if the device does not use this family */
+    int tile;           /* rows and columns in a tile of a product */
+    const char *tuning; /* a build option, or NULL */
     cl_program handle;
     cl_uint kernel_count;
     struct opencl_kernel {

@@ -14,13 +14,12 @@ enum {
     KIB = 1024
 };
 
-/* Best first. Only NVIDIA's cores are known to hold the 128 sums of 16 rows in registers. */
+/* Best first. A work-item sums 8 by 8 outputs. */
 static const struct tiling {
-    int tile, item_rows;
+    int tile;
     size_t lanes;
     cl_ulong local_kib;
-    bool needs_nvidia;
-} tilings[] = {{128, 16, 128, 32, true}, {128, 8, 256, 32, false}, {64, 8, 64, 16, false}};
+} tilings[] = {{128, 256, 32}, {64, 64, 16}};
 
 /* 0 on other vendors' devices. */
 static cl_uint compute_capability(cl_device_id id) {
@@ -38,8 +37,7 @@ static const struct tiling *best_tiling(cl_device_id id) {
     clGetDeviceInfo(id, CL_DEVICE_MAX_WORK_GROUP_SIZE, sizeof lanes, &lanes, NULL);
     clGetDeviceInfo(id, CL_DEVICE_LOCAL_MEM_SIZE, sizeof local_bytes, &local_bytes, NULL);
     for (size_t i = 0; i < sizeof tilings / sizeof *tilings; i++)
-        if (tilings[i].lanes <= lanes && tilings[i].local_kib * KIB <= local_bytes &&
-            (!tilings[i].needs_nvidia || compute_capability(id)))
+        if (tilings[i].lanes <= lanes && tilings[i].local_kib * KIB <= local_bytes)
             return &tilings[i];
     return NULL;
 }
@@ -61,9 +59,13 @@ moe_status choose_families(opencl_device *device, moe_error *error) {
     cl_device_type type = 0;
     clGetDeviceInfo(device->id, CL_DEVICE_TYPE, sizeof type, &type, NULL);
     if (wants_tiled || (automatic && tiling && (type & CL_DEVICE_TYPE_GPU))) {
-        device->programs[FAMILY_TILED] = (opencl_program){
-            .lanes = TEAM_LANES, .tile = tiling->tile, .item_rows = tiling->item_rows};
-        if (automatic && compute_capability(device->id) >= FIRST_MMA_VERSION)
+        /* On NVIDIA's cores, this many registers leave room for two tiles at once. */
+        const cl_uint nvidia = compute_capability(device->id);
+        device->programs[FAMILY_TILED] =
+            (opencl_program){.lanes = TEAM_LANES,
+                             .tile = tiling->tile,
+                             .tuning = nvidia ? "-cl-nv-maxrregcount=128" : NULL};
+        if (automatic && nvidia >= FIRST_MMA_VERSION)
             device->programs[FAMILY_MMA] = (opencl_program){.lanes = TEAM_LANES, .tile = MMA_TILE};
     } else {
         device->programs[FAMILY_VECTOR] = (opencl_program){.lanes = 1, .tile = VECTOR_TILE};

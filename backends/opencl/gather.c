@@ -1,7 +1,9 @@
 #include "launch.h"
 
-/* Rows this wide give every lane a piece, so it pays to read each token once. */
-enum { WIDE_ROW = 512 };
+enum {
+    WIDE_ROW = 512,  /* gives every lane a piece, so it pays to read each token once */
+    BAND_PIECES = 32 /* of every token stay in a GPU's cache until all its rows are written */
+};
 
 static bool is_even(const moe_tensor *rows) {
     return rows->dtype != MOE_U8 ||
@@ -26,28 +28,41 @@ static int64_t accepts(void *device, const moe_op *op) {
     return as_words(((const moe_gather_args *)op)->out).shape[1] <= INT32_MAX ? 0 : MOE_DECLINE;
 }
 
+static moe_status enqueue_as(const moe_launch *launch, opencl_call call, const char *kernel,
+                             int64_t units) {
+    call.kernel = kernel;
+    call.units = units;
+    return enqueue(launch, &call);
+}
+
 static moe_status run(const moe_launch *launch, const moe_op *op) {
     const moe_gather_args *args = (const moe_gather_args *)op;
     const bool words = !moe_present(&args->weights) && is_even(&args->src) && is_even(&args->out);
     const moe_tensor src = words ? as_words(args->src) : args->src;
     const moe_tensor out = words ? as_words(args->out) : args->out;
-    const int32_t slot_count = count_slots(args);
-    const int64_t pieces = out.shape[0] * ceil_div(out.shape[1], PIECE);
-    opencl_call call = {"gather_rows",
-                        units_for(launch->device, ceil_div(pieces, IN_FLIGHT)),
-                        {&src, &args->index, &args->weights, &args->slot_of_row, &out},
-                        &slot_count,
-                        sizeof slot_count};
-    if (out.dtype == MOE_U8) {
-        call.kernel = "gather_bytes";
-        call.units = out.shape[0];
-    } else if (moe_elements(&args->row_of_slot) && moe_elements(&src) && out.shape[1] >= WIDE_ROW) {
-        call.kernel = "gather_tokens";
-        call.units = src.shape[0];
-        call.tensors[5] = &args->row_of_slot;
-        call.tensors[6] = &args->slot_offsets;
+    const int64_t row_pieces = ceil_div(out.shape[1], PIECE);
+    const bool banded = main_family(launch->device) == FAMILY_TILED && row_pieces > BAND_PIECES &&
+                        out.shape[0] >= 2 * src.shape[0];
+    const struct {
+        int32_t slot_count, band_pieces;
+    } gathering = {count_slots(args), banded ? BAND_PIECES : (int32_t)row_pieces};
+    opencl_call call = {.tensors = {&src, &args->index, &args->weights, &args->slot_of_row,
+                                    &args->row_of_slot, &args->slot_offsets, &out},
+                        .options = &gathering,
+                        .options_bytes = sizeof gathering};
+
+    if (out.dtype == MOE_U8)
+        return enqueue_as(launch, call, "gather_bytes", out.shape[0]);
+    if (moe_elements(&args->row_of_slot) && out.shape[1] >= WIDE_ROW) {
+        const moe_status status = enqueue_as(launch, call, "gather_tokens", src.shape[0]);
+        return status ? status
+                      : enqueue_as(launch, call, "gather_zeros",
+                                   units_for(launch->device, out.shape[0]));
     }
-    return enqueue(launch, &call);
+    const int64_t band_units =
+        units_for(launch->device, ceil_div(out.shape[0] * gathering.band_pieces, IN_FLIGHT));
+    return enqueue_as(launch, call, "gather_rows",
+                      band_units * ceil_div(row_pieces, gathering.band_pieces));
 }
 
 const moe_kernel opencl_gather = {"team.gather", sizeof(moe_gather_args), accepts, run};

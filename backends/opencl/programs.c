@@ -28,9 +28,8 @@ static moe_status compile(opencl_device *device, opencl_family family, moe_error
     opencl_program *program = &device->programs[family];
     const char *source = families[family].source;
     char options[256];
-    snprintf(options, sizeof options,
-             "-cl-std=CL1.2 -w -DLANES=%d -DIN_FLIGHT=%d -DTILE=%d -DITEM_ROWS=%d", program->lanes,
-             IN_FLIGHT, program->tile, program->item_rows);
+    snprintf(options, sizeof options, "-cl-std=CL1.2 -w -DLANES=%d -DIN_FLIGHT=%d -DTILE=%d %s",
+             program->lanes, IN_FLIGHT, program->tile, program->tuning ? program->tuning : "");
 
     const uint64_t key = cache_key(device->id, source, options);
     program->handle = cache_load(device, key, options);

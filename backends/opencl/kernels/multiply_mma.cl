@@ -5,59 +5,65 @@
 
 #define PRODUCT_LANES 128
 #define DEPTH 32
-#ifndef STAGES
 #define STAGES 3
-#endif
 #define PANEL_BYTES (TILE * DEPTH * 2)
 #define STAGE(stage) local uint4 stage[STAGES * 2 * PANEL_BYTES / 16]
 
-/* Where a piece lies in a panel. The swizzle puts the same piece of 8 consecutive rows, and also 4
- * consecutive pieces of two rows, in different banks. */
+/* Where a piece lies in a panel. The swizzle puts the same piece of 8 consecutive rows in different
+ * banks. */
 INLINE uint panel_offset(bool deep, uint row, uint piece) {
     if (deep)
         return row * DEPTH * 2 + (piece ^ row / 2 % 4) * 16;
-    return row * TILE * 2 + (piece ^ (row % 2 * 4 + row / 2 % 4)) * 16;
+    return row * TILE * 2 + (piece ^ row % 8) * 16;
 }
 
-/* A work-item copies four pieces of a panel: one from each of four rows of a deep operand, or four
- * from one row of a wide one. */
+/* A work-item copies four pieces of a panel: one from each of four rows of a deep operand, or two
+ * from each of two rows of a wide one. Its neighbours copy the rest of the same cache line. */
 typedef struct {
     const global ushort *rows[4]; /* of a deep operand; null for zeros */
-    int next_source;              /* of a wide one */
+    int next_sources[2];          /* of a wide one */
 } Loader;
 
-INLINE const global ushort *first_piece(Operand operand, int source) {
+INLINE const global ushort *piece_of(Operand operand, uint source, uint piece) {
     return (const global ushort *)(operand.matrix.data + source * operand.matrix.row_stride) +
-           LANE % 4 * PIECE;
+           piece * PIECE;
 }
 
 INLINE void start_loader(Loader *loader, Operand operand, bool deep) {
+    const uint lane = LANE;
     if (deep) {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            const int source = checked_source(operand, peek_source(operand, LANE / 4 + 32 * i));
-            loader->rows[i] = source < 0 ? 0 : first_piece(operand, source);
+            const int source = checked_source(operand, peek_source(operand, lane / 4 + 32 * i));
+            loader->rows[i] = source < 0 ? 0 : piece_of(operand, source, lane % 4);
         }
     } else {
-        loader->next_source = peek_source(operand, LANE / 4);
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            loader->next_sources[i] = peek_source(operand, lane / 8 + 16 * i);
     }
 }
 
 INLINE void copy_panel(Loader *loader, Operand operand, bool deep, uint k, uint panel) {
-    const int columns = operand.matrix.columns - LANE % 4 * PIECE;
+    const uint lane = LANE, columns = operand.matrix.columns;
     if (deep) {
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            copy_async(panel + panel_offset(true, LANE / 4 + 32 * i, LANE % 4), loader->rows[i] + k,
-                       loader->rows[i] && (long)k < columns);
-    } else {
-        const int source = checked_source(operand, loader->next_source);
-        loader->next_source = peek_source(operand, k + DEPTH + LANE / 4);
+            copy_async(panel + panel_offset(true, lane / 4 + 32 * i, lane % 4), loader->rows[i] + k,
+                       loader->rows[i] && k + lane % 4 * PIECE < columns);
+        return;
+    }
 #pragma unroll
-        for (int i = 0; i < 4; i++)
-            copy_async(panel + panel_offset(false, LANE / 4, LANE % 4 + 4 * i),
-                       first_piece(operand, source) + 4 * PIECE * i,
-                       source >= 0 && 4 * PIECE * i < columns);
+    for (int i = 0; i < 2; i++) {
+        const uint row = lane / 8 + 16 * i;
+        const int source = checked_source(operand, loader->next_sources[i]);
+        loader->next_sources[i] = peek_source(operand, k + DEPTH + row);
+#pragma unroll
+        for (int line = 0; line < 2; line++) {
+            const uint piece = lane % 8 + 8 * line;
+            copy_async(panel + panel_offset(false, row, piece), piece_of(operand, source, piece),
+                       source >= 0 && piece * PIECE < columns);
+        }
     }
 }
 

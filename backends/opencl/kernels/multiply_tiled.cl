@@ -2,6 +2,7 @@
  * registers. Operands pass through local memory as f32 panels [k][m], DEPTH values of k at a time.
  * There are two pairs of panels, so the next pair loads under the arithmetic of this one. */
 
+#define ITEM_ROWS 8
 #define ROW_LANES (TILE / ITEM_ROWS)
 #define PRODUCT_LANES (ROW_LANES * TILE / PIECE)
 #define DEPTH 16

@@ -43,7 +43,7 @@ KERNEL(LANES) plan_chunks_starts(LAUNCH, TENSOR(sizes), TENSOR(order), TENSOR(ta
             ints(table, DESTINATION_START)[place] = start;
     }
 
-    broken = team_best(team, broken);
+    broken = team_any(team, broken);
     if (LANE == 0) {
         ints(table, TIMES_ORDERED)[chunks] = broken;
         if (broken)

@@ -2,9 +2,10 @@
 
 INLINE uint shared_address(const local void *pointer) { return (uint)(uintptr_t)pointer; }
 
-/* Starts a copy of 16 bytes, or of zeros. */
+/* Starts a copy of 16 bytes, or of zeros. Going through L1 (.ca) is a quarter faster here than
+ * bypassing it. */
 INLINE void copy_async(uint to, const global void *from, bool real) {
-    __asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"((ulong)from),
+    __asm__ volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"((ulong)from),
                      "r"(real ? 16 : 0)
                      : "memory");
 }

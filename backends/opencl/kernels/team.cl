@@ -2,7 +2,7 @@
  * On a GPU a team is a work-group of LANES work-items that takes a single unit. On a vector device
  * it is one work-item, which loops over a long run of units and needs no barrier or local memory.
  *
- * The host defines LANES, and the tile sizes of the products. */
+ * The host defines LANES, which is 1 or 64, and the tile sizes of the products. */
 
 #define INLINE static inline __attribute__((always_inline))
 #define KERNEL(lanes) kernel __attribute__((reqd_work_group_size(lanes, 1, 1))) void
@@ -81,10 +81,12 @@ INLINE void team_sync(void) { barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE
 #endif
 
 #define PLUS(a, b) ((a) + (b))
+#define EITHER(a, b) ((a) | (b))
 
 REDUCTION(team_sum, float, PLUS)
 REDUCTION(team_sum4, float4, PLUS)
 REDUCTION(team_largest, float, fmax)
 REDUCTION(team_best, ulong, max)
+REDUCTION(team_any, ulong, EITHER)
 SCAN(sum_before, PLUS)
 SCAN(largest_before, max)

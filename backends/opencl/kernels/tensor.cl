@@ -109,6 +109,27 @@ INLINE uint4 read_vector(const global ushort *at) { return *(const global uint4 
 INLINE void write_vector(global ushort *at, uint4 bits) { *(global uint4 *)at = bits; }
 #endif
 
+/* A short or misaligned piece goes word by word. These are calls: copies of them in every kernel
+ * would lengthen the build. */
+#define CALLED static __attribute__((noinline))
+
+CALLED Bits read_words(const global ushort *at, int count) {
+    ushort words[16];
+#pragma unroll
+    for (int i = 0; i < 16; i++)
+        words[i] = i < count ? at[i] : 0;
+    return as_uint8(vload16(0, words));
+}
+
+CALLED void write_words(global ushort *at, int count, Bits bits) {
+    ushort words[16];
+    vstore16(as_ushort16(bits), 0, words);
+#pragma unroll
+    for (int i = 0; i < 16; i++)
+        if (i < count)
+            at[i] = words[i];
+}
+
 /* The piece that starts at a column. Row -1, and columns past the end, read as zeros. */
 INLINE Bits fetch(Tensor tensor, long row, long column) {
     const global ushort *at = address(tensor, row, column);
@@ -119,11 +140,7 @@ INLINE Bits fetch(Tensor tensor, long row, long column) {
         if (tensor.type == F32)
             bits.hi = read_vector(at + 8);
     } else if (count > 0) {
-        ushort16 words = 0;
-#pragma unroll 1
-        for (int i = 0; i < min(count, PIECE) * words_per_element(tensor); i++)
-            ((ushort *)&words)[i] = at[i];
-        bits = as_uint8(words);
+        bits = read_words(at, min(count, PIECE) * words_per_element(tensor));
     }
     return bits;
 }
@@ -137,10 +154,7 @@ INLINE void put(Tensor tensor, long row, long column, Bits bits) {
         if (tensor.type == F32)
             write_vector(at + 8, bits.hi);
     } else if (count > 0) {
-        const ushort16 words = as_ushort16(bits);
-#pragma unroll 1
-        for (int i = 0; i < min(count, PIECE) * words_per_element(tensor); i++)
-            at[i] = ((const ushort *)&words)[i];
+        write_words(at, min(count, PIECE) * words_per_element(tensor), bits);
     }
 }
 
