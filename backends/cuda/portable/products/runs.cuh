@@ -6,6 +6,7 @@
 #define MOE_PORTABLE_PRODUCTS_RUNS_CUH
 
 #include "../elements.cuh"
+#include "../warp.cuh"
 
 struct Span {
     int begin, count;
@@ -32,19 +33,21 @@ struct Runs {
     bool with_unowned; /* whether the first and last groups have runs */
     int limit;         /* the most runs there can be */
 
+    /* A whole warp asks together. */
     DEVICE Run operator[](int run) const {
         if (!grouped)
             return {0, run < limit ? piece({0, rows}, run) : Span{}};
-        if (run >= first_run[experts + 2])
-            return {};
+        /* The last group that starts at or before the run. Each round divides the range by 32. */
         int group = 0;
-        for (int beyond = experts + 2; beyond - group > 1;) {
-            const int middle = (group + beyond) / 2;
-            if (first_run[middle] <= run)
-                group = middle;
-            else
-                beyond = middle;
+        for (int range = experts + 3; range > 1;) {
+            const int step = ceil_div(range, WARP), ahead = lane_id() * step;
+            const bool started = ahead < range && first_run[group + ahead] <= run;
+            const int passed = (__popc(warp_ballot(started)) - 1) * step;
+            group += passed;
+            range = least(step, range - passed);
         }
+        if (group == experts + 2)
+            return {};
         return {group <= experts ? group - 1 : -1,
                 piece(entry(first_row, group), run - first_run[group])};
     }

@@ -21,6 +21,17 @@ class Loader {
     int places[EACH];   /* stored columns if ACROSS, or else stored rows; -1 for zeros */
     uint32_t bits[EACH];
 
+    template <class Bits>
+    DEVICE void read(int deep) {
+        const int64_t stride = operand.matrix.stride;
+        const Bits *const from =
+            static_cast<const Bits *>(operand.matrix.data) + deep * (ACROSS ? stride : 1);
+#pragma unroll
+        for (int i = 0; i < EACH; i++)
+            if (places[i] >= 0)
+                bits[i] = from[uint32_t(places[i]) * (ACROSS ? 1 : stride)];
+    }
+
   public:
     DEVICE explicit Loader(const Operand &operand)
         : operand(operand), step(ACROSS ? threadIdx.x / SIDE : threadIdx.x % SIDE),
@@ -34,30 +45,30 @@ class Loader {
 
     /* Starts to read the slice at the beginning of `rest`. */
     DEVICE void fetch(Span rest) {
-        const AnyFloats &matrix = operand.matrix;
         int deep = step < rest.count ? rest.begin + step : -1;
         if (ACROSS)
             deep = operand.checked(operand.look_up(deep));
 #pragma unroll
-        for (int i = 0; i < EACH; i++) {
-            const int64_t at =
-                ACROSS ? deep * matrix.stride + places[i] : places[i] * matrix.stride + deep;
-            const bool valid = deep >= 0 && places[i] >= 0;
+        for (int i = 0; i < EACH; i++)
             bits[i] = 0;
-            if (valid && matrix.dtype == MOE_F32)
-                bits[i] = static_cast<const uint32_t *>(matrix.data)[at];
-            if (valid && matrix.dtype != MOE_F32)
-                bits[i] = static_cast<const uint16_t *>(matrix.data)[at];
-        }
+        if (deep >= 0 && operand.matrix.dtype == MOE_F32)
+            read<uint32_t>(deep);
+        else if (deep >= 0)
+            read<uint16_t>(deep);
     }
 
     DEVICE void land(float *slice) const {
-        const int32_t dtype = operand.matrix.dtype;
+        float *const to = slice + step * PITCH + position;
+        if (operand.matrix.dtype == MOE_F16) {
 #pragma unroll
-        for (int i = 0; i < EACH; i++)
-            slice[step * PITCH + position + i * SIDE] =
-                dtype == MOE_F16 ? to_float(f16{uint16_t(bits[i])})
-                                 : __uint_as_float(bits[i] << (dtype == MOE_BF16 ? 16 : 0));
+            for (int i = 0; i < EACH; i++)
+                to[i * SIDE] = to_float(f16{uint16_t(bits[i])});
+        } else {
+            const int shift = operand.matrix.dtype == MOE_BF16 ? 16 : 0;
+#pragma unroll
+            for (int i = 0; i < EACH; i++)
+                to[i * SIDE] = __uint_as_float(bits[i] << shift);
+        }
     }
 };
 
