@@ -21,4 +21,4 @@ model: Any = AutoModelForCausalLM.from_pretrained(
 )
 inputs = tokenizer(arguments.prompt, return_tensors="pt").to(device)
 tokens = model.to(device).generate(**inputs, max_new_tokens=arguments.tokens, do_sample=False)
-print(tokenizer.decode(tokens[0], skip_special_tokens=True))
+print(tokenizer.decode(tokens[0], skip_special_tokens=True, clean_up_tokenization_spaces=False))

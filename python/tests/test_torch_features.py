@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -141,6 +142,12 @@ def test_a_second_derivative_is_refused(device):
     (dx,) = torch.autograd.grad(out.square().sum(), tensors["x"], create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
         dx.sum().backward()
+
+
+def test_forward_mode_is_refused():
+    x, *parameters = (tensor.detach() for tensor in layer_tensors().values())
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        moe.layer(forward_ad.make_dual(x, x), *parameters, 2)
 
 
 def test_threads_share_one_cached_call():

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 from torch.compiler import is_dynamo_compiling
 
@@ -152,8 +153,8 @@ class Operator:
         """Returns the sequence of results. The first tensor is never None."""
         if _intercepted(tensors[0], tensors):
             function = self.op
-        elif needs_grad(tensors):
-            function = self._record
+        elif needs_grad(tensors) or forward_ad._current_level >= 0:
+            function = self._record  # it refuses a tangent, which a bare launch would lose
         else:
             return self._launcher.launch(tensors, options)
         results = function(*tensors, *options, *(carried or self._nothing_carried))

@@ -61,7 +61,7 @@ _route_and_plan = Operator(
 )
 
 
-def _arguments(
+def _route_arguments(
     logits: Tensor,
     top_k: int,
     *,
@@ -97,7 +97,7 @@ def route(logits: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Tensor]:
         ids: [T,K]. Take these experts, and compute only their weights.
         ids_dtype: torch.int32 (the default) or torch.int64.
     """
-    weights, ids = _route(*_arguments(logits, top_k, **options))
+    weights, ids = _route(*_route_arguments(logits, top_k, **options))
     return options["ids"] if ids is None else ids, weights
 
 
@@ -113,7 +113,7 @@ def route_and_plan(
 
     `experts` and `expert_map` are those of `plan`; by default every expert is local.
     """
-    tensors, routing = _arguments(logits, top_k, **options)
+    tensors, routing = _route_arguments(logits, top_k, **options)
     local_experts = size(logits, 1) if experts is None else experts
     weights, ids, *maps = _route_and_plan((*tensors, expert_map), (*routing, local_experts))
     return options["ids"] if ids is None else ids, weights, Plan(*maps)
