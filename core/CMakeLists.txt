@@ -1,6 +1,9 @@
 add_library(moe SHARED
   device.c dispatch.c error.c open.c operands.c plugin.c rules.c signatures.c
-  recipes/experts.c recipes/experts_grad.c recipes/layer.c recipes/matmul_act.c recipes/router.c)
+  recipes/experts.c recipes/experts_grad.c recipes/layer.c recipes/matmul_act.c recipes/router.c
+  parallel/arguments.c parallel/backward.c parallel/cluster.c parallel/destinations.c
+  parallel/forward.c parallel/link.c parallel/pipeline.c parallel/placement.c parallel/pool.c
+  parallel/ragged.c parallel/transport.c)
 add_library(moe::moe ALIAS moe)
 target_include_directories(moe PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
