@@ -22,7 +22,8 @@ else()
 endif()
 
 add_executable(moe_command
-  moe/bench.c moe/check.c moe/command.c moe/devices.c moe/main.c moe/models.c moe/run.c)
+  moe/bench.c moe/check.c moe/command.c moe/devices.c moe/main.c moe/models.c moe/run.c
+  moe/team.c moe/team_bench.c moe/team_run.c)
 target_link_libraries(moe_command PRIVATE moe_harness)
 file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(moe_command PROPERTIES

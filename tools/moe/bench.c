@@ -1,8 +1,7 @@
 /* moe bench */
-#include "command.h"
 #include "models.h"
+#include "team.h"
 
-#include "harness/bench.h"
 #include "harness/loads.h"
 #include "harness/table.h"
 
@@ -28,14 +27,16 @@ static const char help[] =
     "  --kernel NAME,...    pin each kernel or family in turn; 'best' pins none\n"
     "  --window MS          time for this long, and take the median (default 500)\n"
     "  --steps              also time each kernel of a recipe\n"
+    "  --transport NAME     under mpirun, spread the experts over the ranks: mpi or nccl\n"
     "  --no-verify          only time\n";
 
 typedef struct request {
     case_list cases, shapes, tokens, kernels; /* shapes and tokens as words of a case */
     text words;
-    const char *loads, *selector;
+    const char *loads, *selector, *transport;
     bench_options options;
-    moe_device *device;
+    team ranks;
+    bool on_gpus;
     json_t *results;
 } request;
 
@@ -92,6 +93,9 @@ static bool take_option(request *task, int letter) {
     case 'c':
         task->selector = optarg;
         break;
+    case 'x':
+        task->transport = optarg;
+        break;
     case 'w':
         task->options.window = (double)integer_option("--window", 0, 600000) / 1000;
         break;
@@ -109,19 +113,14 @@ static bool take_option(request *task, int letter) {
 }
 
 static bool parse_arguments(int argc, char **argv, request *task) {
-    static const struct option options[] = {{"model", required_argument, NULL, 'm'},
-                                            {"shape", required_argument, NULL, 's'},
-                                            {"tokens", required_argument, NULL, 't'},
-                                            {"dtype", required_argument, NULL, 'd'},
-                                            {"routing", required_argument, NULL, 'r'},
-                                            {"loads", required_argument, NULL, 'l'},
-                                            {"select", required_argument, NULL, 'c'},
-                                            {"set", required_argument, NULL, 'e'},
-                                            {"kernel", required_argument, NULL, 'k'},
-                                            {"window", required_argument, NULL, 'w'},
-                                            {"steps", no_argument, NULL, 'p'},
-                                            {"no-verify", no_argument, NULL, 'n'},
-                                            COMMON_OPTIONS};
+    static const struct option options[] = {
+        {"model", required_argument, NULL, 'm'},     {"shape", required_argument, NULL, 's'},
+        {"tokens", required_argument, NULL, 't'},    {"dtype", required_argument, NULL, 'd'},
+        {"routing", required_argument, NULL, 'r'},   {"loads", required_argument, NULL, 'l'},
+        {"select", required_argument, NULL, 'c'},    {"set", required_argument, NULL, 'e'},
+        {"kernel", required_argument, NULL, 'k'},    {"window", required_argument, NULL, 'w'},
+        {"transport", required_argument, NULL, 'x'}, {"steps", no_argument, NULL, 'p'},
+        {"no-verify", no_argument, NULL, 'n'},       COMMON_OPTIONS};
     for (int letter = 0; (letter = next_option(argc, argv, "", options, help)) != -1;)
         if (!take_option(task, letter))
             return false;
@@ -164,7 +163,7 @@ static bool compose(const request *task, const char *given, const char *shape, c
     const char *operation = name.chars;
     for (size_t i = 0; i < COUNT_OF(passes); i++)
         operation = same(name.chars, passes[i][0]) ? passes[i][1] : operation;
-    append(&line, "%s T=%d", operation, is_gpu(task->device) ? 16384 : 64);
+    append(&line, "%s T=%d", operation, task->on_gpus ? 16384 : 64);
     append(&words, "%s", shape);
     for (char *rest = words.chars; rest;) {
         const char *word = strsep(&rest, " ");
@@ -233,24 +232,29 @@ static enum bench_outcome run_one(request *task, const char *given, test_case sp
                spec.tokens, spec.hidden, spec.width, spec.experts, spec.routing.top_k,
                options.kernel ? " on " : "", options.kernel ? kernel : "",
                ready && source.chars[0] ? " with loads " : "", ready ? source.chars : "");
-    const enum bench_outcome outcome =
-        ready ? bench_case(task->device, &spec, &options, &result) : BENCH_FAILED;
+    json_t *across = task->transport ? json_object() : NULL;
+    enum bench_outcome outcome = BENCH_FAILED;
+    if (everyone(&task->ranks, ready))
+        outcome = across ? team_bench(&task->ranks, &spec, &options, across)
+                         : bench_case(task->ranks.device, &spec, &options, &result);
 
     json_t *entry =
         json_pack("{s:o, s:s, s:[iiiii], s:o, s:o*, s:s}", "case", json_text(given), "dtype",
                   moe_dtype_name(spec.dtype), "shape", spec.tokens, spec.hidden, spec.width,
                   spec.experts, spec.routing.top_k, "kernel", json_text(kernel), "loads",
                   task->loads ? json_text(source.chars) : NULL, "status", statuses[outcome]);
-    json_object_update_new(entry, outcome == BENCH_TIMED
-                                      ? json_result(&options, &result)
-                                      : json_pack("{s:o}", "message", json_text(failure())));
+    json_object_update_new(entry,
+                           outcome == BENCH_TIMED
+                               ? (across ? json_incref(across) : json_result(&options, &result))
+                               : json_pack("{s:o}", "message", json_text(failure())));
     json_array_append_new(task->results, entry);
     if (outcome == BENCH_FAILED)
         (void)fprintf(stderr, "moe: %s\n", failure());
     else if (outcome != BENCH_TIMED && !wants_json())
         printf("    %s: %s\n", outcome == BENCH_WRONG ? "FAIL" : "skipped", failure());
-    else if (!wants_json())
+    else if (!wants_json() && !across)
         print_result(&spec, &options, &result);
+    json_decref(across);
     free(loads);
     return outcome;
 }
@@ -271,7 +275,7 @@ static int run_all(request *task) {
             outcomes[run_one(task, given, spec, task->kernels.lines[k])]++;
     }
     if (wants_json())
-        print_json(json_pack("{s:o, s:O}", "device", json_device(moe_describe(task->device)),
+        print_json(json_pack("{s:o, s:O}", "device", json_device(moe_describe(task->ranks.device)),
                              "results", task->results));
     if (outcomes[BENCH_WRONG])
         return EXIT_MISMATCH;
@@ -281,18 +285,18 @@ static int run_all(request *task) {
 int bench_command(int argc, char **argv) {
     request task = {.options = {.window = 0.5, .verify = true}, .results = json_array()};
     int status = EXIT_TROUBLE;
-    if (parse_arguments(argc, argv, &task) && succeeded(moe_open(NULL, NULL, &task.device))) {
-        const moe_description about = moe_describe(task.device);
+    if (parse_arguments(argc, argv, &task) && team_open(&task.ranks, task.transport)) {
+        task.on_gpus = everyone(&task.ranks, is_gpu(task.ranks.device));
         if (!wants_json())
-            printf("timing %s:%d (%s)\n", about.backend, about.ordinal, about.name);
+            printf("timing %s\n", task.ranks.name.chars);
         if (!task.shapes.count)
-            list_add(&task.shapes, is_gpu(task.device) ? model_words("qwen3")
-                                                       : "T=256 H=256 I=128 E=8 K=2 renormalize=1");
+            list_add(&task.shapes, task.on_gpus ? model_words("qwen3")
+                                                : "T=256 H=256 I=128 E=8 K=2 renormalize=1");
         status = run_all(&task);
-        moe_close(task.device);
     } else {
         (void)trouble();
     }
+    team_close(&task.ranks);
     list_free(&task.cases);
     list_free(&task.shapes);
     list_free(&task.tokens);

@@ -1,7 +1,5 @@
 /* moe run */
-#include "command.h"
-
-#include "harness/case_file.h"
+#include "team.h"
 
 #include <math.h>
 #include <sys/stat.h>
@@ -9,16 +7,19 @@
 static const char help[] =
     "usage: moe run CASE... [options]\n\n"
     "Runs case files on MOE_BACKEND, and compares the results with their expect.* tensors.\n\n"
-    "  -o, --output RESULT  also write the results of the one CASE to a safetensors file\n";
+    "  -o, --output RESULT  also write the results of the one CASE to a safetensors file\n"
+    "  --transport NAME     under mpirun, split tokens and experts over the ranks: mpi or nccl\n";
 
-static int run_file(moe_device *device, const char *path, const char *output,
-                    file_verdict *verdict) {
+static int run_file(team *ranks, const char *path, const char *output, file_verdict *verdict) {
     case_file file;
     tensor_set results = {0};
     *verdict = (file_verdict){0};
-    const bool ran = case_file_load(path, &file) && case_file_run(&file, device, &results) &&
-                     case_file_judge(&file, &results, verdict) &&
-                     (!output || safetensors_save(output, &results));
+    bool ran = ranks->cluster
+                   ? team_run_file(ranks, path, &file, &results)
+                   : case_file_load(path, &file) && case_file_run(&file, ranks->device, &results);
+    if (ran && ranks->world.rank == 0)
+        ran = case_file_judge(&file, &results, verdict) &&
+              (!output || safetensors_save(output, &results));
     set_free(&results);
     case_file_free(&file);
     return !ran ? EXIT_TROUBLE : verdict->wrong ? EXIT_MISMATCH : EXIT_PASSED;
@@ -62,35 +63,38 @@ static bool check_paths(int count, char **paths, const char *output) {
 
 int run_command(int argc, char **argv) {
     static const struct option options[] = {{"output", required_argument, NULL, 'o'},
+                                            {"transport", required_argument, NULL, 'x'},
                                             COMMON_OPTIONS};
     const char *output = NULL;
-    while (next_option(argc, argv, "o:", options, help) == 'o')
-        output = optarg;
-    moe_device *device = NULL;
-    if (!check_paths(argc - optind, argv + optind, output) ||
-        !succeeded(moe_open(NULL, NULL, &device)))
-        return trouble();
+    const char *transport = NULL;
+    for (int letter = 0; (letter = next_option(argc, argv, "o:", options, help)) != -1;)
+        *(letter == 'o' ? &output : &transport) = optarg;
+    team ranks = {0};
+    if (!check_paths(argc - optind, argv + optind, output) || !team_open(&ranks, transport)) {
+        const int status = trouble();
+        team_close(&ranks);
+        return status;
+    }
 
     json_t *files = json_array();
     int worst = EXIT_PASSED;
     int passed = 0;
     for (int i = optind; i < argc; i++) {
         file_verdict verdict;
-        const int status = run_file(device, argv[i], output, &verdict);
+        const int status = run_file(&ranks, argv[i], output, &verdict);
         json_array_append_new(files, json_file(argv[i], status, &verdict));
         if (!wants_json() || status == EXIT_TROUBLE)
             print_file(argv[i], status, &verdict);
         worst = (int)larger(worst, status);
         passed += status == EXIT_PASSED;
     }
-    const moe_description about = moe_describe(device);
+    const moe_description about = moe_describe(ranks.device);
     if (wants_json())
         print_json(json_pack("{s:o, s:b, s:O}", "device", json_device(about), "passed",
                              worst == EXIT_PASSED, "files", files));
     else
-        printf("%d of %d passed on %s:%d (%s)\n", passed, argc - optind, about.backend,
-               about.ordinal, about.name);
+        printf("%d of %d passed on %s\n", passed, argc - optind, ranks.name.chars);
     json_decref(files);
-    moe_close(device);
+    team_close(&ranks);
     return worst;
 }
