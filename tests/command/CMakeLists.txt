@@ -16,8 +16,8 @@ target_link_libraries(moe_command_tests PRIVATE moe_harness Check::static)
 add_dependencies(moe_command_tests moe_command moe_backend_cpu moe_backend_wrong)
 add_test(NAME command COMMAND moe_command_tests)
 
-# The cpu backend is its own reference, so the small cases are enough to show that it stays in bounds
-# and repeats. The others get the whole table, and one that needs a GPU is skipped without one.
+# The cpu backend is its own reference, so the small cases are enough to show that it stays in
+# bounds and repeats. The others get the whole table; one that needs a GPU is skipped without one.
 add_test(NAME check.cpu COMMAND moe_command check --small)
 set_tests_properties(check.cpu PROPERTIES ENVIRONMENT MOE_BACKEND=cpu)
 foreach(backend cuda hip opencl)

@@ -38,6 +38,7 @@ static const char *const mistakes[][2] = {
     {"moe check 'matmul bias'", "expected option=value"},
     {"moe check 'matmul dtype=f64'", "expected one of f32 f16 bf16"},
     {"moe check 'plan T=2000000000 K=8'", "more than 2^31 - 1"},
+    {"moe check 'matmul H=16000000 E=60000'", "too large"},
     {"moe check 'plan E=4 L=5'", "more than E"},
     {"moe bench --model gpt-2", "unknown model 'gpt-2'; there are mixtral"},
     {"moe bench --shape 1,2,3,4", "expected five positive numbers"},

@@ -7,16 +7,16 @@
 
 static const char *const variations[] = {
     "forward backward inference --steps",
-    "route route_grad plan plan_chunks gather combine combine_wgrad act act_grad router "
-    "router_grad",
+    "route route_grad plan plan_chunks router router_grad",
+    "gather combine combine_wgrad act act_grad",
     "matmul matmul_wgrad matmul_act matmul_act_grad experts experts_grad --routing skewed",
     "matmul matmul_wgrad --set '-offsets'",
     "gather combine --set 'capacity=7' --dtype f16",
     "gather combine experts_grad --set 'align=16 unrouted=30'",
     "experts experts_grad --set 'ragged=1 L=5'",
     "experts experts_grad --set 'grouped=1 gate_layout=none activation=relu2'",
-    "backward --set 'accumulate=1 wide=1 +b1 +b2 transposed=1 gate_layout=interleaved pad=3 "
-    "shift=1'",
+    "backward --set 'accumulate=1 wide=1 +b1 +b2 pad=3 shift=1'",
+    "backward --set 'transposed=1 gate_layout=interleaved'",
     "'forward H=16 I=8 T=9' 'backward H=16 I=8 T=9' --model gpt-oss,deepseek-v3",
 };
 
@@ -80,7 +80,7 @@ START_TEST(loads_are_read_however_written) {
 }
 
 static const char *const bad_loads[][2] = {
-    {"", "found none"},
+    {"", "found no list of numbers"},
     {"1,000 2,000 3,000", "expected 3 counts, one for each expert, but found 6 in the file"},
     {"1.234 5 6", "expert 0 is not a whole number"},
     {"1 -2 3", "expert 1 is not a whole number"},

@@ -14,10 +14,15 @@ int main(void) {
     setenv("PATH", COMMAND_FOLDER ":/usr/bin:/bin", 1);
     setenv("MOE_PLUGIN_PATH", SCRATCH, 1);
     setenv("MOE_BACKEND", "cpu", 1);
-    Suite *const suites[] = {arguments_suite(), generation_suite(), safetensors_suite(),
-                             run_suite(),       check_suite(),      bench_suite()};
+    Suite *const suites[] = {arguments_suite(),
+                             generation_suite(),
+                             safetensors_suite(),
+                             run_suite(),
+                             check_suite(),
+                             bench_suite(),
+                             NULL};
     SRunner *runner = srunner_create(NULL);
-    for (size_t i = 0; i < COUNT_OF(suites); i++)
+    for (size_t i = 0; suites[i]; i++)
         srunner_add_suite(runner, suites[i]);
     srunner_set_fork_status(runner, CK_NOFORK); /* OpenMP does not survive a fork */
     srunner_run_all(runner, CK_ENV);

@@ -28,9 +28,11 @@ typedef struct call {
 call *call_create(const test_case *spec, const int32_t *ids, const int32_t *tokens);
 void call_destroy(call *made);
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): `each` is declared here */
 #define FOR_OPERANDS(each, of)                                                                     \
     for (const operand *each = (of)->operands; (each) < (of)->operands + (of)->operand_count;      \
          (each)++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* NULL if the call has none. */
 const operand *call_operand(const call *of, const char *name);

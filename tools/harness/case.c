@@ -232,6 +232,10 @@ static bool complete(test_case *spec) {
         moe_plan_rows(slots, spec->local_experts, spec->align, spec->capacity) > INT32_MAX)
         return fail("the case has more than 2^31 - 1 slots or rows");
 
+    const double widest = 2.0 * spec->width + spec->hidden + spec->pad;
+    if (widest * widest * spec->experts > 0x1p56)
+        return fail("the case's weights are too large for any device");
+
     spec->operands |= operands_named(spec->code, NULL);
     const bool plans = case_has(spec, "ids") || spec->code == MOE_OP_LAYER;
     case_give(spec, "expert_map",

@@ -4,10 +4,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* A row is judged against its own norm, but no less than the tensor's typical one or this: inputs
- * are of unit scale, so a smaller result has come about by cancellation. */
-#define SMALLEST_NORM 0.125
-
 typedef struct comparison {
     const call *of;
     const operand *which;
@@ -16,6 +12,10 @@ typedef struct comparison {
     double typical_norm;
     int64_t first_owned, end_owned;
 } comparison;
+
+static bool is_routing(const operand *which) {
+    return is_named(which, "logits") || is_named(which, "weights");
+}
 
 /* A primitive rounds once, so it is within a unit in the last place. A recipe also rounds what it
  * passes between its steps, and a fused kernel does not. */
@@ -26,9 +26,8 @@ static double tolerance_of(const call *of, const operand *which) {
     if (!is_float(which->tensor.dtype) ||
         (code == MOE_OP_GATHER && !case_has(&of->spec, "weights")))
         return 0;
-    const bool routed = is_named(which, "logits") || is_named(which, "weights");
-    return code < MOE_OP_MATMUL_ACT || routed ? unit[which->tensor.dtype]
-                                              : 2.5 * unit[of->spec.dtype];
+    return code < MOE_OP_MATMUL_ACT || is_routing(which) ? unit[which->tensor.dtype]
+                                                         : 2.5 * unit[of->spec.dtype];
 }
 
 /* In these a zero is an empty sum, and so exact, and a NaN among the terms must come through. */
@@ -61,6 +60,18 @@ static double squared_norm(const moe_tensor *tensor, int64_t row) {
     return sum;
 }
 
+/* Inputs are of unit scale, so a smaller result than this has come about by cancellation, and its
+ * error still follows the size of its terms. In a recipe those terms are rounded values, and a
+ * weight's gradient is a sum of I of them. */
+static double smallest_norm(const comparison *task) {
+    const test_case *spec = &task->of->spec;
+    if (spec->code < MOE_OP_MATMUL_ACT || is_routing(task->which))
+        return 0.125;
+    const bool per_slot = is_named(task->which, "dweights") || is_named(task->which, "dscale");
+    return 0.5 * sqrt(per_slot ? spec->width : 1);
+}
+
+/* A row is judged against its own norm, but no less than this. */
 static double typical_norm(const comparison *task) {
     double sum = 0;
     double count = 0;
@@ -69,11 +80,7 @@ static double typical_norm(const comparison *task) {
         sum += square;
         count += square > 0;
     }
-    const bool dot_of_rounded =
-        task->of->spec.code >= MOE_OP_MATMUL_ACT &&
-        (is_named(task->which, "dweights") || is_named(task->which, "dscale"));
-    const double terms = dot_of_rounded ? task->of->spec.width : 1;
-    return fmax(sqrt(sum / fmax(count, 1)), SMALLEST_NORM * sqrt(terms));
+    return fmax(sqrt(sum / fmax(count, 1)), smallest_norm(task));
 }
 
 static double difference(const comparison *task, int64_t row, int64_t column) {

@@ -19,7 +19,7 @@ typedef struct search {
 
 static void visit(search *for_list, json_t *value, int depth) {
     const size_t length = strlen(for_list->path.chars);
-    if (json_is_number(json_array_get(value, 0))) {
+    if (json_is_number(json_array_get(value, 0)) || json_is_number(json_array_get(value, 1))) {
         if (json_array_size(value) == for_list->experts &&
             strstr(for_list->path.chars, for_list->selector))
             for_list->found = value;
@@ -104,7 +104,7 @@ bool read_loads(const char *path, const char *selector, int32_t experts, double 
     if (document && !for_list.found)
         fail("expected %d counts, one for each expert%s%s, but found %s%s", experts,
              selector ? ", under " : "", for_list.selector,
-             for_list.other_count ? for_list.others.chars + 2 : "none",
+             for_list.other_count ? for_list.others.chars + 2 : "no list of numbers",
              for_list.other_count > 3 ? ", ..." : "");
     const bool ok = for_list.found && take_counts(for_list.found, loads);
     append(source, "%s", for_list.path.chars);

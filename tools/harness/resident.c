@@ -23,7 +23,7 @@ bool download_tensor(moe_device *device, moe_tensor tensor, moe_tensor *copy) {
 /* Every pool is new, so what an earlier call has left in device memory is never a right answer. */
 static moe_mem make_pool(const operand *which, int64_t bytes) {
     static uint64_t pools;
-    const int64_t width = moe_dtype_bytes(which->tensor.dtype);
+    const int64_t width = larger(moe_dtype_bytes(which->tensor.dtype), 1);
     char *pool = allocate((size_t)bytes, 1);
     const moe_tensor period =
         moe_matrix(moe_pointer(pool), which->tensor.dtype, 1, smaller(POOL_PERIOD, bytes / width));

@@ -119,6 +119,18 @@ static test_case narrowed_case(sample *pick) {
     return spec;
 }
 
+/* A sample of tokens reads the experts' weights where they lie, so its image needs no room for
+ * them. */
+static void leave_out_weights(call *part) {
+    int64_t saved = 0;
+    for (operand *each = part->operands; each < part->operands + part->operand_count; each++) {
+        each->tensor.mem.offset -= (uint64_t)saved;
+        saved +=
+            each->tensor.rank == 3 ? extent_bytes(&each->tensor) / GUARD_BYTES * GUARD_BYTES : 0;
+    }
+    part->image_bytes -= saved;
+}
+
 /* Makes the part, which keeps the slots that have a row, or only those of one expert. */
 static void make_part(sample *pick) {
     const call *of = pick->whole->of;
@@ -142,6 +154,8 @@ static void make_part(sample *pick) {
         ids[i] = kept ? plan->ids[slot] : -1;
     }
     pick->part = call_create(&spec, ids, tokens);
+    if (pick->expert < 0)
+        leave_out_weights(pick->part);
     for (int64_t row = 0; row < slots; row++) {
         const int32_t slot = pick->part->plan.slot_of_row[row];
         pick->rows[row] = slot < 0 ? -1 : plan->row_of_slot[pick->slots[slot]];

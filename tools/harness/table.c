@@ -22,8 +22,8 @@
 #define ROWS " {||align=8|align=128|capacity=5}"
 
 #define FUNCTIONS " activation={silu|silu|gelu|gelu_tanh|relu|relu2}"
-#define GATED " gate_layout={concatenated|interleaved} {" FUNCTIONS " {||limit=1|beta=0.5}|" FUNCTIONS \
-              "|alpha=1.702 beta=1 limit=1.5|}"
+#define GATED " gate_layout={concatenated|interleaved} {" FUNCTIONS " {||limit=1|beta=0.5}|" \
+              FUNCTIONS "|alpha=1.702 beta=1 limit=1.5|}"
 #define ACTIVATIONS " {" GATED "|" GATED "|gate_layout=none" FUNCTIONS "}"
 #define LAYOUTS " transposed={0|1}"
 #define BIASES " {||+b1|+b2|+b1 +b2}"
@@ -39,7 +39,8 @@
 #define EXPERTS "experts" LAYOUTS INTS BIASES ACTIVATIONS
 #define EXPERTS_GRAD "experts_grad" LAYOUTS BIASES ACTIVATIONS SUMS
 #define LAYER "layer" LAYOUTS INTS BIASES ACTIVATIONS SCORES " {||+router_bias|+bias}"
-#define LAYER_GRAD "layer_grad" LAYOUTS INTS BIASES ACTIVATIONS SCORES SUMS " {|+drouter_bias} {|+dlogits}"
+#define LAYER_GRAD "layer_grad" LAYOUTS INTS BIASES ACTIVATIONS SCORES SUMS \
+                   " {|+drouter_bias} {|+dlogits}"
 #define INFERENCE " -h -maps -logits -ids -weights"
 #define INFERENCES " {" INFERENCE "|" INFERENCE " +logits +counts|-h -maps|-h}"
 
@@ -48,9 +49,9 @@
                     "|H=256 I=120|H=120 I=256}"
 #define WIDE_WIDTHS " {H=360 I=264|H=704 I=72|H=64 I=704|H=512 I=256|H=248 I=360|H=136 I=520" \
                     "|H=256 I=512|H=1032 I=128}"
-#define TILE_GROUPS " {counts=0,1,63,64,65|counts=127,0,128,129|counts=255,1,0,257|counts=256,3,17" \
-                    "|counts=600,0,9|counts=0,0,8,0|counts=3,0,130,1|counts=16,15,33,48,97,0}" \
-                    " K={1|2} {||T=330|lead=2|align=8}"
+#define TILE_GROUPS " {counts=0,1,63,64,65|counts=127,0,128,129|counts=255,1,0,257" \
+                    "|counts=256,3,17|counts=600,0,9|counts=0,0,8,0|counts=3,0,130,1" \
+                    "|counts=16,15,33,48,97,0} K={1|2} {||T=330|lead=2|align=8}"
 #define DECODE " T={1|2|7|8|16|33|64|200}"
 #define MODELS " {H=64 I=64 E=8 K=2|H=136 I=72 E=16 K=4|H=256 I=128 E=8 K=2|H=264 I=40 E=32 K=8" \
                "|H=128 I=264 E=5 K=3|H=512 I=64 E=12 K=6|H=64 I=32 E=128 K=8|H=72 I=8 E=160 K=10}"
@@ -61,7 +62,8 @@ const family small_families[] = {
     {12, "route" FLOATS " T=9" GROUPS SCORES " {|+bias}"},
     {12, "route" FLOATS " T=17" FEW_EXPERTS SCORES " values={ties|wild}"},
     {3, "route T=7 {E=1|E=2|E=65} K=1" SCORES},
-    {6, "route replay=1" FLOATS INTS " T=9" FEW_EXPERTS SCORES " {unrouted=30|repeats=1|bad=index}"},
+    {6, "route replay=1" FLOATS INTS " T=9" FEW_EXPERTS SCORES
+         " {unrouted=30|repeats=1|bad=index}"},
     {18, "route_grad" FLOATS INTS " T={1|5|33} {" FEW_EXPERTS "|" MANY_EXPERTS "}" SCORES
          " {|+add} {|wide=1} {||unrouted=30|repeats=1|bad=index}" ODD_LAYOUT},
     {24, "plan" INTS " T={1|7|70|300}" FEW_EXPERTS SLOTS ROWS " {||ragged=1} {|shift=1}"
@@ -83,8 +85,8 @@ const family small_families[] = {
          " {||values=nan}" ODD_LAYOUT},
     {18, "act_grad" FLOATS " T={1|13} I={1|7|8|96}" ACTIVATIONS " {|+offsets unrouted=30 lead=1}"
          " {||-scale|-scaled_a|-dscale}" ODD_LAYOUT},
-    {48, PRODUCT FLOATS ODD_WIDTHS ODD_LAYOUT " K=1 {counts=2,0,1|counts=0,8,0 T=11|counts=0,0,0 T=3"
-         "|counts=3,0,70,1|counts=5,9 lead=2 align=4|T=21 -offsets}"},
+    {48, PRODUCT FLOATS ODD_WIDTHS ODD_LAYOUT " K=1 {counts=2,0,1|counts=0,8,0 T=11"
+         "|counts=0,0,0 T=3|counts=3,0,70,1|counts=5,9 lead=2 align=4|T=21 -offsets}"},
     {32, PRODUCT HALVES " H={8|64|72} I={8|64|72}" ALIGNED_LAYOUT " K=1 {counts=1,0,66|counts=130,7"
          "|counts=9,20,3 T=40|T=21 -offsets}"},
     {16, PRODUCT FLOATS " H={5|72} I=24 K=1 counts=9,20,3 {values=nan|bad=offsets|bad=order}"},
@@ -94,12 +96,13 @@ const family small_families[] = {
          " {|+router_bias|+bias|-x -router|L=2}"},
     {8, "router_grad" FLOATS INTS " T={1|9|40} H={5|64|72}" FEW_EXPERTS SCORES SUMS
         " {|+dlogits} {|+drouter_bias|-dx|-drouter}"},
-    {20, EXPERTS FLOATS " T={1|9}" ODD_WIDTHS SLOTS " {|-h -maps|-ids|-ids align=4|ragged=1|-weights}"
-         " {|" ODD_LAYOUT "}"},
-    {16, EXPERTS_GRAD FLOATS " T={1|9}" ODD_WIDTHS SLOTS " {||align=4|ragged=1|-dx|-dweights|-dparams"
-         "|-weights -dweights} {|" ODD_LAYOUT "}"},
+    {20, EXPERTS FLOATS " T={1|9}" ODD_WIDTHS SLOTS
+         " {|-h -maps|-ids|-ids align=4|ragged=1|-weights} {|" ODD_LAYOUT "}"},
+    {16, EXPERTS_GRAD FLOATS " T={1|9}" ODD_WIDTHS SLOTS
+         " {||align=4|ragged=1|-dx|-dweights|-dparams|-weights -dweights} {|" ODD_LAYOUT "}"},
     {6, "{" EXPERTS "|" EXPERTS_GRAD "}" FLOATS " grouped=1 T=20 H={5|64} I=24 {|unrouted=30}"},
     {8, EXPERTS HALVES " T={1|5} H=64 I=64 {|-h -maps} {|bad=index|values=nan}"},
+    {2, "experts dtype={bf16|f32} T=19 H=64 I=24 ragged=1 bad=order"},
     {16, LAYER FLOATS " T={1|2|9} {" ODD_WIDTHS "|H=64 I=64} E={3|8} {|" INFERENCES "} {||L=2}"},
     {8, LAYER_GRAD FLOATS " T={1|9} {" ODD_WIDTHS "|H=64 I=64} E={3|8} {||L=2}"},
     {6, "{layer|layer" INFERENCE "|layer_grad} dtype={bf16|f32} T=9 H=64 I=32 E=8 values=nan"},
@@ -126,43 +129,47 @@ const family large_families[] = {
     {12, PRODUCT " dtype={f32|f32|bf16} {H=133 I=67|H=64 I=260|H=260 I=128}" TILE_GROUPS},
     {12, "{" MATMUL "|" WGRAD "}" HALVES " -offsets K=1 {T=1|T=130|T=700|T=5000 H=72 I=40}"
          " H={64|264} I={8|60|128}"},
-    {16, "{" EXPERTS "|" EXPERTS_GRAD "}" HALVES TILE_WIDTHS " {counts=0,1,63,64,65|counts=127,0,128,129"
-         "|counts=255,1,0,257|T=200 E=5 unrouted=30|T=150 E=6 L=3|T=150 ragged=1} K=2"},
+    {16, "{" EXPERTS "|" EXPERTS_GRAD "}" HALVES TILE_WIDTHS
+         " {counts=0,1,63,64,65|counts=127,0,128,129|counts=255,1,0,257|T=200 E=5 unrouted=30"
+         "|T=150 E=6 L=3|T=150 ragged=1} K=2"},
     {4, "{" EXPERTS "|" EXPERTS_GRAD "}" HALVES " {H=768 I=256|H=360 I=360} counts=130,0,20 K=2"},
     {24, EXPERTS HALVES DECODE MODELS " {-h -maps|-h -maps|-h|}" SLOTS},
     {48, LAYER HALVES DECODE MODELS INFERENCES " {||||L=3|routing=hot}"},
     {16, "layer" HALVES DECODE MODELS " renormalize={0|1}" INFERENCE},
     {6, "layer" HALVES " T={1|3|16} {H=2048 I=96 E=16 K=8|H=720 I=360 E=8 K=4|H=128 I=1544 E=4 K=2}"
         " {|transposed=1 gate_layout=interleaved +b1 +b2}" INFERENCE},
-    {6, "layer" HALVES " T={1|8|40} H=64 I=16" GROUPS " score=sigmoid +bias renormalize=1" INFERENCES},
+    {6, "layer" HALVES " T={1|8|40} H=64 I=16" GROUPS
+        " score=sigmoid +bias renormalize=1" INFERENCES},
     {16, LAYER HALVES DECODE MODELS},
     {16, LAYER_GRAD HALVES DECODE MODELS},
     {6, "{layer|layer" INFERENCE "|layer_grad}" HALVES " T={16|200} H=136 I=72 E=8 values=nan"},
-    {24, "route" FLOATS INTS " T={130|1025}" FEW_EXPERTS SCORES " {||+bias|values=ties|values=wild}"},
+    {24, "route" FLOATS INTS " T={130|1025}" FEW_EXPERTS SCORES
+         " {||+bias|values=ties|values=wild}"},
     {10, "route" FLOATS " T=130" MANY_EXPERTS SCORES " {|values=ties|values=wild}"},
     {6, "route" FLOATS " T=300" GROUPS SCORES " {+bias|values=ties}"},
     {8, "{route|route_grad} dtype={f32|bf16} {T=70000 E=8 K=2|T=9000 E=128 K=8|T=4500 E=256 K=8"
         "|T=2100 E=512 K=10} renormalize={0|1}"},
-    {36, "plan" INTS " T={16|128|129|512|513|1024|2049|4096|8200} {" FEW_EXPERTS "|" MANY_EXPERTS "}"
-         SLOTS ROWS " {|||ragged=1}"},
+    {36, "plan" INTS " T={16|128|129|512|513|1024|2049|4096|8200}"
+         " {" FEW_EXPERTS "|" MANY_EXPERTS "}" SLOTS ROWS " {|||ragged=1}"},
     {4, "plan {T=70000 E=8 K=2|T=32768 E=128 K=8|T=65536 E=1 K=1|T=3000 E=65536 K=2} {|align=128}"},
     {4, "plan_chunks" INTS " T={5000|70000} E={2|64|1025|5000} {|unrouted=10}"},
     {24, "router" HALVES INTS " T={1|16|17|64|129|600} H={64|264} {" FEW_EXPERTS "|" FEW_EXPERTS "|"
          MANY_EXPERTS "|" GROUPS "}" SCORES " {||+router_bias|+bias|-x -router|L=2}"},
     {2, "router T=9000 H=64 {E=128 K=8|E=8 K=2} renormalize=1"},
     {8, "router_grad" HALVES " T={64|129|2100} H={64|264}" FEW_EXPERTS SCORES SUMS " {|+dlogits}"},
-    {36, "{gather {|-row_of_slot|+weights +slot_of_row}|combine {|-weights|+add}|combine_wgrad}" FLOATS
-         " {T=70 H=704|T=33 H=2048|T=9 H=7168|T=40 H=1027|T=1100 H=64|T=300 H=264} {E=8 K=2|E=16 K=8"
-         "|E=40 K=3}" SLOTS " {||align=8|capacity=20|ragged=1}"},
+    {36, "{gather {|-row_of_slot|+weights +slot_of_row}|combine {|-weights|+add}|combine_wgrad}"
+         FLOATS " {T=70 H=704|T=33 H=2048|T=9 H=7168|T=40 H=1027|T=1100 H=64|T=300 H=264}"
+         " {E=8 K=2|E=16 K=8|E=40 K=3}" SLOTS " {||align=8|capacity=20|ragged=1}"},
     {6, "{gather|combine|combine_wgrad} {T=70000 H=8 K=1|T=20 H=136 E=40 K=33}"},
     {12, "{act|act_grad}" FLOATS " {T=20 I=704|T=5 I=4104|T=35000 I=8|T=60 I=361}" ACTIVATIONS},
     {0, NULL},
 };
 
-#define ANY_WIDTHS " {H={1..80} I={1..80}" ODD_LAYOUT "|H={8..200/8} I={8..200/8}" ALIGNED_LAYOUT "}"
+#define ANY_WIDTHS " {H={1..80} I={1..80}" ODD_LAYOUT \
+                   "|H={8..200/8} I={8..200/8}" ALIGNED_LAYOUT "}"
 #define ANY_SLOTS " T={{0..9}|{10..150}} {E={2..5} K=2|E={8..20} K={2..8}}" SLOTS
-#define ANY_ROUTER " T={{0..9}|{10..200}} {E={2..9} K=2|E={9..300} K={2..9}|E={33..1100} K={2..33}|" \
-                   GROUPS "}"
+#define ANY_ROUTER " T={{0..9}|{10..200}} {E={2..9} K=2|E={9..300} K={2..9}" \
+                   "|E={33..1100} K={2..33}|" GROUPS "}"
 
 const family random_families[] = {
     {4, "route" FLOATS INTS ANY_ROUTER SCORES ODD_LAYOUT " {||+bias|replay=1 unrouted=10}"},
@@ -177,7 +184,8 @@ const family random_families[] = {
     {12, PRODUCT FLOATS ANY_SLOTS ANY_WIDTHS " {||lead={1..9}|align={2..16}|values=nan}"},
     {2, "{router {|+bias|+router_bias}|router_grad" SUMS "}" FLOATS INTS ANY_ROUTER SCORES
         " H={{1..80}|{8..200/8}}"},
-    {4, "{" EXPERTS " {|-h -maps|-ids}|" EXPERTS_GRAD "}" FLOATS ANY_SLOTS ANY_WIDTHS " {||ragged=1}"},
+    {4, "{" EXPERTS " {|-h -maps|-ids}|" EXPERTS_GRAD "}" FLOATS ANY_SLOTS ANY_WIDTHS
+        " {||ragged=1}"},
     {4, "{" LAYER " {|" INFERENCES "}|" LAYER_GRAD "}" FLOATS ANY_SLOTS ANY_WIDTHS},
     {0, NULL},
 };
