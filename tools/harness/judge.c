@@ -182,6 +182,17 @@ static bool describe(const comparison *task, const bool *bad_rows) {
     return fail("%s", message.chars);
 }
 
+/* drouter_bias has too few elements to show the size of its terms. drouter has the same terms,
+ * times an x of unit scale. */
+static double router_gradient_size(const comparison *task, const char *expected) {
+    comparison other = *task;
+    other.which = call_operand(task->of, "drouter");
+    if (!other.which || !is_named(task->which, "drouter_bias"))
+        return 0;
+    other.expected = view(other.which, expected);
+    return typical_norm(&other) / sqrt(task->of->spec.hidden);
+}
+
 static bool compare(const call *of, const operand *which, const char *got, const char *expected,
                     double tolerance) {
     comparison task = {
@@ -194,7 +205,8 @@ static bool compare(const call *of, const operand *which, const char *got, const
     if (memcmp(moe_address(task.got.mem), moe_address(task.expected.mem),
                (size_t)extent_bytes(&task.got)) == 0)
         return true;
-    task.typical_norm = tolerance > 0 ? typical_norm(&task) : 0;
+    if (tolerance > 0)
+        task.typical_norm = fmax(typical_norm(&task), router_gradient_size(&task, expected));
     const int64_t rows = rows_of(&task.got);
     bool *bad_rows = allocate((size_t)rows, sizeof *bad_rows);
     for (int64_t row = 0; row < rows; row++) {
