@@ -10,27 +10,23 @@
 constexpr int EPILOGUE_WARPS = 4;
 constexpr int EPILOGUE_THREADS = EPILOGUE_WARPS * WARP;
 
-/* The two chunks of h behind one chunk of a: as they lie in memory, or as gate and up. */
+/* The two chunks of h behind one chunk of a: gate and up, or 8 interleaved pairs. */
 struct Chunks {
     uint4 first, second;
 
-    DEVICE Chunks separated() const {
-        constexpr int EVEN = 0x5410, ODD = 0x7632;
-        const auto take = [&](int which) {
-            return make_uint4(__byte_perm(first.x, first.y, which), __byte_perm(first.z, first.w, which),
-                              __byte_perm(second.x, second.y, which),
-                              __byte_perm(second.z, second.w, which));
-        };
-        return {take(EVEN), take(ODD)};
+    template <class T>
+    DEVICE float at(int i) const {
+        return Vector<T, CHUNK>{i < CHUNK ? first : second}[i % CHUNK];
     }
+};
 
-    DEVICE Chunks interleaved() const {
-        constexpr int LOW = 0x5410, HIGH = 0x7632;
-        const auto mix = [](uint32_t g0, uint32_t u0, uint32_t g1, uint32_t u1) {
-            return make_uint4(__byte_perm(g0, u0, LOW), __byte_perm(g0, u0, HIGH),
-                              __byte_perm(g1, u1, LOW), __byte_perm(g1, u1, HIGH));
-        };
-        return {mix(first.x, second.x, first.y, second.y), mix(first.z, second.z, first.w, second.w)};
+/* SwiGLU without options, which most models use, in 60% of the instructions. */
+struct PlainSwiglu {
+    DEVICE float value(float g, float u) const { return gradient(g, u, 0.0f).a; }
+
+    DEVICE ActivationGradient gradient(float g, float u, float da) const {
+        const Point f = gated_by_sigmoid<true>(g, 0.5f * g, 0.5f);
+        return {f.value * u, da * u * f.slope, da * f.value};
     }
 };
 
@@ -40,6 +36,7 @@ struct Epilogue {
 
     const Product &product;
     Shared &shared;
+    int warp; /* within the warpgroup */
     uint32_t received = 0; /* a bit for each team: the parity of the parts that it has handed over */
 
     DEVICE static int thread() { return int(threadIdx.x % EPILOGUE_THREADS); }
@@ -71,7 +68,7 @@ struct Epilogue {
     }
 
     /* A thread takes one chunk of a, in every 8th row with a gate and every 4th without. */
-    template <class Function>
+    template <bool INTERLEAVED, class Function>
     DEVICE void activate(const Tile &tile, Part part, int team, const Function &activation) const {
         constexpr int ROWS_AT_ONCE = 4;
         const int shift = gated(), row_chunks = TILE_BOXES * BOX_CHUNKS >> shift;
@@ -83,28 +80,24 @@ struct Epilogue {
         const int first = product.paired ? chunk + chunk / BOX_CHUNKS * BOX_CHUNKS : chunk << shift;
         const int second = first + (product.paired ? BOX_CHUNKS : 1);
 
-        for (int top = thread() >> (5 - shift); top < part.count; top += ROWS_AT_ONCE * row_step) {
+        const int first_row = thread() >> (5 - shift);
+        uint16_t *a_row = product.a[part.first + first_row] + column;
+#pragma unroll 1
+        for (int top = first_row; top < part.count; top += ROWS_AT_ONCE * row_step) {
             Chunks h[ROWS_AT_ONCE];
 #pragma unroll
             for (int i = 0; i < ROWS_AT_ONCE; i++) {
                 h[i].first = staged(team, top + i * row_step, first);
-                h[i].second = gated() ? staged(team, top + i * row_step, second) : ones();
-            }
-            if (interleaved()) {
-#pragma unroll
-                for (Chunks &chunks : h)
-                    chunks = chunks.separated();
+                h[i].second = INTERLEAVED || gated() ? staged(team, top + i * row_step, second) : ones();
             }
 #pragma unroll
-            for (int i = 0; i < ROWS_AT_ONCE; i++) {
-                const Chunk g = {h[i].first}, u = {h[i].second};
+            for (int i = 0; i < ROWS_AT_ONCE; i++, a_row += row_step * product.a.stride) {
                 float a[CHUNK];
 #pragma unroll
                 for (int j = 0; j < CHUNK; j++)
-                    a[j] = activation.value(g[j], u[j]);
-                const int row = top + i * row_step;
-                if (row < part.count)
-                    *reinterpret_cast<uint4 *>(product.a[part.first + row] + column) = Chunk::of(a).words;
+                    a[j] = activation.value(h[i].template at<T>(INTERLEAVED ? 2 * j : j),
+                                            h[i].template at<T>(INTERLEAVED ? 2 * j + 1 : j + CHUNK));
+                store_if(top + i * row_step < part.count, a_row, Chunk::of(a).words);
             }
         }
     }
@@ -127,61 +120,62 @@ struct Epilogue {
             prefetch_bytes(h + product.width, bytes);
     }
 
-    /* A warp takes 16 rows, one after the other, with the loads of h four rows ahead. */
-    template <class Function>
+    /* A warp takes 16 rows, four at a time, while the next four rows of h load. There is one warp to
+     * a scheduler and nothing hides its stalls, so the loop has no branch and little addressing. */
+    template <bool INTERLEAVED, class Function>
     DEVICE void deactivate(const Tile &tile, Part part, int team, const Function &activation) const {
-        constexpr int WARP_ROWS = BOX / EPILOGUE_WARPS, AHEAD = 4;
-        const int lane = lane_id(), top = warp_id() % EPILOGUE_WARPS * WARP_ROWS;
+        constexpr int WARP_ROWS = BOX / EPILOGUE_WARPS, BATCH = 4;
+        const int lane = lane_id(), top = warp * WARP_ROWS;
         const int rows = least(part.count - top, WARP_ROWS), first_row = part.first + top;
         const int column = product.column(tile, 0) + lane * CHUNK;
         const bool inside = lane < product.tile_boxes * BOX_CHUNKS && column < product.width;
         const int2 place = place_in_h(column);
         const float scales = product.scale && lane < rows ? product.scale[first_row + lane] : 1.0f;
 
-        Chunks h[AHEAD];
-        const auto fetch = [&](Chunks &chunks, int row) {
-            if (!inside || row >= rows)
-                return;
-            const uint16_t *from = product.h[first_row + row] + place.x;
-            chunks.first = __ldcs(reinterpret_cast<const uint4 *>(from));
-            if (gated())
-                chunks.second = __ldcs(reinterpret_cast<const uint4 *>(from + place.y));
+        const int first_rows = inside ? rows : 0, second_rows = gated() ? first_rows : 0;
+        const int a_rows = product.a.data ? first_rows : 0;
+        const uint16_t *h_row = product.h[first_row] + place.x;
+        uint16_t *dh_row = product.dh[first_row] + place.x, *a_row = product.a[first_row] + column;
+        Chunks next[BATCH];
+        const auto fetch = [&](int base) {
+#pragma unroll
+            for (int i = 0; i < BATCH; i++, h_row += product.h.stride) {
+                load_if(base + i < first_rows, next[i].first, h_row);
+                load_if(base + i < second_rows, next[i].second, h_row + (INTERLEAVED ? CHUNK : place.y));
+            }
         };
 #pragma unroll
-        for (int i = 0; i < AHEAD; i++) {
-            h[i] = {ones(), ones()};
-            fetch(h[i], i);
-        }
+        for (Chunks &chunks : next)
+            chunks = {ones(), ones()};
+        fetch(0);
 #pragma unroll 1
-        for (int base = 0; base < rows; base += AHEAD) {
-            float dots[AHEAD];
+        for (int base = 0; base < rows; base += BATCH) {
+            Chunks h[BATCH];
 #pragma unroll
-            for (int i = 0; i < AHEAD; i++) {
+            for (int i = 0; i < BATCH; i++)
+                h[i] = next[i];
+            fetch(base + BATCH);
+            float dots[BATCH];
+#pragma unroll
+            for (int i = 0; i < BATCH; i++, dh_row += product.dh.stride, a_row += product.a.stride) {
                 const int row = base + i;
-                const Chunks parts = interleaved() ? h[i].separated() : h[i];
-                const Chunk g = {parts.first}, u = {parts.second}, da = {staged(team, top + row, lane)};
+                const Chunk da = {staged(team, top + row, lane)};
                 const float scale = shuffle(scales, row);
-                float dg[CHUNK], du[CHUNK], a[CHUNK], dot = 0;
+                float dh[2][CHUNK], a[CHUNK], dot = 0;
 #pragma unroll
                 for (int j = 0; j < CHUNK; j++) {
-                    const ActivationGradient at = activation.gradient(g[j], u[j], scale * da[j]);
+                    const int g = INTERLEAVED ? 2 * j : j, u = INTERLEAVED ? g + 1 : g + CHUNK;
+                    const ActivationGradient at =
+                        activation.gradient(h[i].template at<T>(g), h[i].template at<T>(u), scale * da[j]);
                     dot = fmaf(da[j], at.a, dot);
-                    a[j] = scale * at.a, dg[j] = at.dg, du[j] = at.du;
+                    a[j] = scale * at.a;
+                    dh[g / CHUNK][g % CHUNK] = at.dg;
+                    dh[u / CHUNK][u % CHUNK] = at.du;
                 }
-                fetch(h[i], row + AHEAD);
                 dots[i] = inside ? dot : 0.0f;
-                Chunks dh = {Chunk::of(dg).words, Chunk::of(du).words};
-                if (interleaved())
-                    dh = dh.interleaved();
-                const uint4 scaled = Chunk::of(a).words;
-                const bool writes = inside && row < rows;
-                uint16_t *to = product.dh[first_row + row] + place.x;
-                if (writes)
-                    *reinterpret_cast<uint4 *>(to) = dh.first;
-                if (writes && gated())
-                    *reinterpret_cast<uint4 *>(to + place.y) = dh.second;
-                if (writes && product.a.data)
-                    *reinterpret_cast<uint4 *>(product.a[first_row + row] + column) = scaled;
+                store_if(row < first_rows, dh_row, Chunk::of(dh[0]).words);
+                store_if(row < second_rows, dh_row + (INTERLEAVED ? CHUNK : place.y), Chunk::of(dh[1]).words);
+                store_if(row < a_rows, a_row, Chunk::of(a).words);
             }
             const float dot = sums_of_four(dots);
             const int row = base + lane / 8;
@@ -197,6 +191,24 @@ struct Epilogue {
             return (upper ? high : low) + shuffle_xor(upper ? low : high, bit);
         };
         return warp_sum(trade(trade(values[0], values[2], 16), trade(values[1], values[3], 16), 8), 8);
+    }
+
+    DEVICE void apply_activation(const Tile &tile, Part part, int team) const {
+        const auto apply = [&](const auto &activation) {
+            if (product.output == ACTIVATE && interleaved())
+                activate<true>(tile, part, team, activation);
+            else if (product.output == ACTIVATE)
+                activate<false>(tile, part, team, activation);
+            else if (interleaved())
+                deactivate<true>(tile, part, team, activation);
+            else
+                deactivate<false>(tile, part, team, activation);
+        };
+        const moe_activation &options = product.activation;
+        if (options.function == MOE_SILU && options.alpha == 1 && options.beta == 0 && isinf(options.limit))
+            apply(PlainSwiglu());
+        else
+            with_activation<true>(options, apply);
     }
 
     /* Calls write(address, sum) on a round of unrounded sums, with lanes along C's contiguous axis. */
@@ -255,17 +267,11 @@ struct Epilogue {
             if (product.output == WIDE)
                 store_wide(tile, part, team, turn / TEAMS * WIDE_BOXES);
             else if (product.output != STORE)
-                with_activation<true>(product.activation, [&](const auto &activation) {
-                    if (product.output == ACTIVATE)
-                        activate(tile, part, team, activation);
-                    else
-                        deactivate(tile, part, team, activation);
-                });
+                apply_activation(tile, part, team);
             if (stores)
                 await_box_reads();
             sync_warp();
-            if (lane_id() == 0)
-                shared.drained[team].arrive();
+            arrive_if(lane_id() == 0, shared.drained[team].address());
         }
     }
 };

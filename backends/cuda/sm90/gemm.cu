@@ -14,11 +14,7 @@
 constexpr int GEMM_THREADS = 512;
 
 /* These share out the 128 registers that a thread has at launch. */
-#ifdef RS
-constexpr int MATH_REGISTERS = 176, EPILOGUE_REGISTERS = 112, LOAD_REGISTERS = 48;
-#else
-constexpr int MATH_REGISTERS = 168, EPILOGUE_REGISTERS = 120, LOAD_REGISTERS = 56;
-#endif
+constexpr int MATH_REGISTERS = 160, EPILOGUE_REGISTERS = 120, LOAD_REGISTERS = 72;
 
 DEVICE void init_barriers(const Product &product, Shared &shared) {
     constexpr int MATH_WARPS = TEAMS * TEAM_WARPS, LOAD_WARPS = TEAMS + 1;
@@ -56,16 +52,18 @@ static __global__ __cluster_dims__(CLUSTER_BLOCKS) __launch_bounds__(GEMM_THREAD
 
     if (warpgroup < TEAMS) {
         grow_registers<MATH_REGISTERS>();
+        if (warpgroup == 1)
+            pass_turn(0);
         for_each_tile(shared, Team<T>{product, shared, warpgroup});
     } else if (warpgroup == TEAMS) {
         shrink_registers<EPILOGUE_REGISTERS>();
-        for_each_tile(shared, Epilogue<T>{product, shared});
+        for_each_tile(shared, Epilogue<T>{product, shared, warp % EPILOGUE_WARPS});
         await_box_stores();
     } else {
         shrink_registers<LOAD_REGISTERS>();
         const int role = warp % TEAM_WARPS;
         if (role < TEAMS && product.index)
-            for_each_tile(shared, RowGather{product, shared, role, 0});
+            for_each_tile(shared, RowGather{product, shared, role});
         else if (role < TEAMS)
             load_a(product, shared, role);
         else if (role == TEAMS)
@@ -91,6 +89,12 @@ moe_status enqueue_product(const moe_launch *launch, Product &product, int32_t d
         tiles *= groups.experts + 2;
     }
     const int64_t clusters = least(tiles, device_of(launch).processors / CLUSTER_BLOCKS);
-    return enqueue(launch, dtype == MOE_BF16 ? grouped_gemm<bf16> : grouped_gemm<f16>,
+    return enqueue(launch, 
+#ifdef ONLY_BF16
+grouped_gemm<bf16>,
+#else
+dtype == MOE_BF16 ? grouped_gemm<bf16> : grouped_gemm<f16>,
+#endif
+
                    unsigned(clusters * CLUSTER_BLOCKS), GEMM_THREADS, sizeof(Shared), product);
 }

@@ -9,6 +9,7 @@ extern "C" {
 #endif
 
 extern const moe_kernel sm90_matmul, sm90_matmul_wgrad, sm90_matmul_act, sm90_matmul_act_grad;
+extern const moe_kernel sm90_matmul_skinny, sm90_experts_decode, sm90_layer_decode;
 
 #ifdef __cplusplus
 }

@@ -22,18 +22,12 @@ DEVICE int3 b_box(const Product &product, const Tile &tile, int box, int step) {
 /* Each block loads every other box, for both. */
 DEVICE void load_b(const Product &product, Shared &shared) {
     uint32_t clock = 0, stage = 0;
-    const int ahead = product.tune & 15;
     for_each_tile(shared, [&](const Tile &tile) {
         if (lane_id() == 0) {
-            if (cluster_rank() == 0)
-                shared.wanted.arrive();
+            arrive_if(cluster_rank() == 0, shared.wanted.address());
             const int steps = product.steps(tile), boxes = product.boxes(tile);
             for (int step = 0; step < steps; step++, clock++) {
                 Barrier &loaded = shared.loaded[clock % A_STAGES];
-                if (ahead)
-                    for (int s = step ? step + ahead : 0; s <= step + ahead && s < steps; s++)
-                        for (int box = cluster_rank(); box < boxes; box += CLUSTER_BLOCKS)
-                            prefetch_box(product.b_map, b_box(product, tile, box, s));
                 shared.await_room(clock, B_STAGES);
                 loaded.arrive_expecting(boxes * BOX_BYTES);
                 for (int box = cluster_rank(); box < boxes; box += CLUSTER_BLOCKS)
@@ -68,78 +62,137 @@ DEVICE void load_a(const Product &product, Shared &shared, int team) {
     });
 }
 
-/* The copy engine cannot gather, so a warp does: eight lanes a row, four rows at a time. */
+/* The copy engine cannot gather, so two warps do: eight lanes a row, four rows at a time. A warp
+ * issues slowly beside the tensor cores, so the loops spend as few instructions a copy as they can. */
 struct RowGather {
     static constexpr int ROW_LANES = BOX / CHUNK, ROWS_AT_ONCE = WARP / ROW_LANES;
-    static constexpr int COPIES = BOX / ROWS_AT_ONCE;
+    static constexpr int WARP_COPIES = WARP / ROWS_AT_ONCE; /* for as many rows as there are lanes */
 
     const Product &product;
     Shared &shared;
-    int team;
-    uint32_t clock;
+    int warp;
+    uint32_t clock = 0;
 
-    /* The index of rows `lane` and `lane + 32` of a box with `count` rows from `row` on. */
-    DEVICE int2 fetch(int row, int count) const {
-        const int32_t *index = product.index + row + lane_id();
-        return make_int2(lane_id() < count ? index[0] : -1,
-                         lane_id() + WARP < count ? index[WARP] : -1);
+    DEVICE static int chunk() { return lane_id() % ROW_LANES; }
+
+    /* Where a lane's `i`th copy goes in a box. */
+    DEVICE static uint32_t place(int i) {
+        return box_offset(i % 2 * ROWS_AT_ONCE + lane_id() / ROW_LANES, chunk()) +
+               i / 2 * 2 * ROWS_AT_ONCE * BOX_ROW_BYTES;
     }
 
-    /* Hands each lane the sources of its own copies. */
-    DEVICE void deal(int2 fetched, int (&sources)[COPIES]) const {
-        const int low = checked_index(fetched.x, product.source_rows, product.fault);
-        const int high = checked_index(fetched.y, product.source_rows, product.fault);
-#pragma unroll
-        for (int i = 0; i < COPIES; i++)
-            sources[i] = shuffle(i < COPIES / 2 ? low : high,
-                                 i * ROWS_AT_ONCE % WARP + lane_id() / ROW_LANES);
+    /* The index of a row for each lane, from `row` up to `end`. */
+    DEVICE int fetch(int row, int end) const {
+        return row + lane_id() < end ? product.index[row + lane_id()] : -1;
     }
 
-    DEVICE void copy_step(const int (&sources)[COPIES], int first_column, int width, bool wanted) {
-        const int chunk = lane_id() % ROW_LANES, column = first_column + chunk * CHUNK;
-        const uint32_t box = shared_address(&shared.a[clock % A_STAGES][team]);
-        const int row = lane_id() / ROW_LANES;
-        uint32_t to[] = {box + box_offset(row, chunk), box + box_offset(row + ROWS_AT_ONCE, chunk)};
-        const char *from = product.source + column * sizeof(uint16_t);
-        uint32_t limit = column < width ? product.source_rows : 0;
-        /* Computed once, and not again inside each copy. */
-        asm volatile("" : "+r"(to[0]), "+r"(to[1]), "+l"(from), "+r"(limit));
+    DEVICE int checked(int source) const { return checked_index(source, product.source_rows, product.fault); }
+
+    /* The source of a lane's `i`th copy. */
+    DEVICE static int dealt(int sources, int i) {
+        return shuffle(sources, i * ROWS_AT_ONCE + lane_id() / ROW_LANES);
+    }
+
+    /* A column of the source's first row. Behind a shuffle, the compiler cannot take this sum apart
+     * and redo it in every copy. */
+    DEVICE const char *top_of(int column) const {
+        const uint64_t top = reinterpret_cast<uint64_t>(product.source + column * int(sizeof(uint16_t)));
+        return reinterpret_cast<const char *>(shuffle(top, lane_id()));
+    }
+
+    DEVICE const char *below(const char *top, int source) const {
+        return top + uint64_t(uint32_t(source)) * product.source_stride;
+    }
+
+    /* Calls copy(the stage's first box) once there is room. */
+    template <class Copy>
+    DEVICE void fill(Copy copy) {
         shared.await_room(clock, A_STAGES);
-        if (wanted) {
-#pragma unroll
-            for (int i = 0; i < COPIES; i++)
-                copy_16(to[i % 2] + i / 2 * 2 * ROWS_AT_ONCE * BOX_ROW_BYTES, from, sources[i],
-                        product.source_stride, limit);
-        }
+        copy(shared_address(&shared.a[clock % A_STAGES]));
         shared.loaded[clock++ % A_STAGES].arrive_after_copies();
     }
 
-    DEVICE void operator()(const Tile &tile) {
-        const Part part(product, tile, team);
+    /* A row product. Each warp fills one team's box, from the same rows at every step. */
+    DEVICE void along_m(const Tile &tile) {
+        const Part part(product, tile, warp);
         const int steps = product.steps(tile);
-        int sources[COPIES];
-        if (!product.weight_gradient) {
-            deal(fetch(part.first, steps ? part.count : 0), sources);
-            for (int step = 0; step < steps; step++)
-                copy_step(sources, step * BOX, product.k_width, part.count);
-            return;
+        /* Rows past the end repeat the last one: their sums are not stored. */
+        const auto source_of = [&](int row) {
+            return steps && part.count ? product.index[part.first + least(row, part.count - 1)] : -1;
+        };
+        const int low = source_of(lane_id()), high = source_of(lane_id() + WARP);
+        const char *top = top_of(chunk() * CHUNK);
+        const int halves[] = {checked(low), checked(high)};
+        int step = 0;
+        /* With no zeros to write, a copy is one instruction: the steps are offsets in it. */
+        if (warp_ballot(halves[0] < 0 || halves[1] < 0) == 0) {
+            constexpr int RUN = 4;
+            const char *from[2 * WARP_COPIES];
+#pragma unroll
+            for (int i = 0; i < 2 * WARP_COPIES; i++)
+                from[i] = below(top, dealt(halves[i / WARP_COPIES], i % WARP_COPIES));
+#pragma unroll 1
+            for (; (step + RUN) * BOX <= product.k_width; step += RUN) {
+#pragma unroll
+                for (int ahead = 0; ahead < RUN; ahead++)
+                    fill([&](uint32_t boxes) {
+#pragma unroll
+                        for (int i = 0; i < 2 * WARP_COPIES; i++)
+                            copy_16(boxes + warp * BOX_BYTES + place(i), from[i] + ahead * BOX_ROW_BYTES, false);
+                    });
+#pragma unroll
+                for (const char *&row : from)
+                    row += RUN * BOX_ROW_BYTES;
+            }
         }
-        /* Every step has other rows. Their index is fetched two steps ahead. */
-        const auto fetch_step = [&](int step) {
-            return fetch(tile.begin + step * BOX, tile.end - tile.begin - step * BOX);
-        };
-        int2 even = fetch_step(0), odd = fetch_step(1);
-        const auto take_step = [&](int2 &fetched, int step) {
-            deal(fetched, sources);
-            fetched = fetch_step(step + 2);
-            copy_step(sources, part.first, product.m_width, part.count);
-        };
-        for (int step = 0; step < steps; step += 2) {
-            take_step(even, step);
-            if (step + 1 < steps)
-                take_step(odd, step + 1);
+        int sources[2 * WARP_COPIES];
+#pragma unroll
+        for (int i = 0; i < 2 * WARP_COPIES; i++)
+            sources[i] = dealt(halves[i / WARP_COPIES], i % WARP_COPIES);
+#pragma unroll 1
+        for (; step < steps; step++)
+            fill([&](uint32_t boxes) {
+                const int column = step * BOX + chunk() * CHUNK;
+                if (part.count == 0)
+                    return;
+#pragma unroll
+                for (int i = 0; i < 2 * WARP_COPIES; i++)
+                    copy_16(boxes + warp * BOX_BYTES + place(i), below(top + step * BOX_ROW_BYTES, sources[i]),
+                            sources[i] < 0 || column >= product.k_width);
+            });
+    }
+
+    /* A weight gradient. Each warp fills half the rows of both teams' boxes. Every step has other
+     * rows, whose index is fetched a step ahead. Columns past the width are left as they are: they
+     * reach only sums that are not stored. */
+    DEVICE void along_k(const Tile &tile) {
+        constexpr int TEAM_COLUMNS = CLUSTER_BLOCKS * BOX;
+        const int column = tile.m * TILE_M + cluster_rank() * BOX + chunk() * CHUNK;
+        const char *top = top_of(column);
+        int row = tile.begin + warp * WARP, next = fetch(row, tile.end);
+#pragma unroll 1
+        for (int step = product.steps(tile); step > 0; step--) {
+            const int fetched = checked(next);
+            next = fetch(row += BOX, tile.end);
+            int sources[WARP_COPIES];
+#pragma unroll
+            for (int i = 0; i < WARP_COPIES; i++)
+                sources[i] = dealt(fetched, i);
+            fill([&](uint32_t boxes) {
+#pragma unroll
+                for (int team = 0; team < TEAMS; team++) {
+                    if (column + team * TEAM_COLUMNS >= product.m_width)
+                        break;
+#pragma unroll
+                    for (int i = 0; i < WARP_COPIES; i++)
+                        copy_16(boxes + team * BOX_BYTES + warp * WARP * BOX_ROW_BYTES + place(i),
+                                below(top, sources[i]) + team * TEAM_COLUMNS * sizeof(uint16_t), sources[i] < 0);
+                }
+            });
         }
     }
+
+    DEVICE void operator()(const Tile &tile) { product.weight_gradient ? along_k(tile) : along_m(tile); }
 };
 
 #endif

@@ -5,7 +5,7 @@
 
 #include "schedule.cuh"
 
-constexpr int TEAM_WARPS = 4;
+constexpr int TEAM_WARPS = 4, TEAM_THREADS = TEAM_WARPS * WARP;
 constexpr int BOX_CHUNKS = BOX / CHUNK;
 
 constexpr int SLICES = BOX / 16;
@@ -31,63 +31,47 @@ struct Team {
     const Product &product;
     Shared &shared;
     int team;
+    uint32_t consumed = in_block(shared.consumed[0].address(), lane_id() % CLUSTER_BLOCKS);
     uint32_t clock = 0, b_stage = 0, handed = 0;
 
-    DEVICE void release(uint32_t step) const {
-        if (lane_id() < CLUSTER_BLOCKS)
-            shared.consumed[step % A_STAGES].arrive_in(lane_id());
-    }
-
-    DEVICE void await_step() const { shared.loaded[clock % A_STAGES].wait(clock / A_STAGES); }
-
-    DEVICE void next_step() {
+    /* Takes a step: waits for its operands, calls multiply(a, b) on their descriptors, and gives the
+     * stage back. The teams issue by turns, so that one keeps the tensor cores busy while the other
+     * waits for its results or stages them. Waiting within the step frees the stage soonest. */
+    template <class Multiply>
+    DEVICE void take_step(Multiply multiply) {
+        const uint32_t a_stage = clock % A_STAGES;
+        shared.loaded[a_stage].wait(clock / A_STAGES);
+        await_turn(team);
+        multiply(descriptor_of(&shared.a[0][team]) + a_stage * (sizeof shared.a[0] >> 4),
+                 descriptor_of(&shared.b[0]) + b_stage * (sizeof shared.b[0] >> 4));
+        pass_turn(1 - team);
+        wgmma_wait<0>();
+        arrive_if(lane_id() < CLUSTER_BLOCKS, consumed + a_stage * sizeof(Barrier));
         clock++;
         b_stage = b_stage + 1 == B_STAGES ? 0 : b_stage + 1;
     }
 
+    /* N = 256 goes as two halves, as one wgmma may not name more registers than a launch grants. */
     template <int BOXES, Major A, Major B>
     DEVICE void multiply(Sums<BOXES> &sums, int steps) {
+        constexpr int AT_ONCE = BOXES == TILE_BOXES ? BOXES / 2 : BOXES;
+        const auto step = [&](bool first) {
+            take_step([&](uint32_t a, uint32_t b) {
+                wgmma_begin();
+#pragma unroll
+                for (int slice = 0; slice < SLICES; slice++)
+#pragma unroll
+                    for (int box = 0; box < BOXES; box += AT_ONCE)
+                        wgmma<T, AT_ONCE, A, B>(&sums[box * BOX_SUMS], slice_of<A>(a, slice),
+                                                slice_of<B>(b + box * (BOX_BYTES >> 4), slice),
+                                                !first || slice > 0);
+                wgmma_commit();
+            });
+        };
+        step(true);
 #pragma unroll 1
-        for (int step = 0; step < steps; step++) {
-            const uint32_t a = shared_address(&shared.a[clock % A_STAGES][team]);
-            const uint32_t b = shared_address(&shared.b[b_stage]);
-            await_step();
-#ifdef RS
-            uint4 slices[SLICES];
-#pragma unroll
-            for (int slice = 0; slice < SLICES; slice++)
-                slices[slice] = load_matrices<A == MN_MAJOR>(a + slice_offset<A>(slice));
-#else
-            uint64_t slices[SLICES];
-#pragma unroll
-            for (int slice = 0; slice < SLICES; slice++)
-                slices[slice] = operand_descriptor<A>(a, slice);
-#endif
-            wgmma_begin();
-#pragma unroll
-            for (int slice = 0; slice < SLICES; slice++) {
-                constexpr int AT_ONCE = BOXES == TILE_BOXES ? BOXES / 2 : BOXES;
-#pragma unroll
-                for (int box = 0; box < BOXES; box += AT_ONCE)
-                    wgmma<T, AT_ONCE, A, B>(&sums[box * BOX_SUMS], slices[slice],
-                                            operand_descriptor<B>(b + box * BOX_BYTES, slice), true);
-            }
-            wgmma_commit();
-#ifdef WAIT0
-            wgmma_wait<0>();
-            release(clock);
-#else
-            wgmma_wait<1>();
-            if (step > 0)
-                release(clock - 1);
-#endif
-            next_step();
-        }
-#ifndef WAIT0
-        wgmma_wait<0>();
-        if (steps > 0)
-            release(clock - 1);
-#endif
+        while (--steps > 0)
+            step(false);
     }
 
     /* A warp holds a tile's bias in pairs: 32 of them a box, one a lane. */
@@ -145,37 +129,23 @@ struct Team {
         }
     }
 
+    DEVICE void stage_zeros() const {
+        uint4 *c = reinterpret_cast<uint4 *>(&shared.c[team]);
+        for (uint32_t i = threadIdx.x % TEAM_THREADS; i < sizeof shared.c[0] / sizeof *c; i += TEAM_THREADS)
+            c[i] = {};
+    }
+
     template <class Stage>
     DEVICE void hand_over(Stage fill) {
         shared.drained[team].wait(handed++ - 1);
         fill();
         fence_for_copy_engine();
         sync_warp();
-        if (lane_id() == 0)
-            shared.staged[team].arrive();
+        arrive_if(lane_id() == 0, shared.staged[team].address());
     }
 
     template <int BOXES>
-    DEVICE void take(const Tile &tile, int steps) {
-        const bool biased = product.bias.data && steps > 0;
-        uint32_t bias[BOXES];
-        if (biased)
-            fetch_bias(tile, bias);
-
-        Sums<BOXES> sums;
-#pragma unroll
-        for (float &sum : sums)
-            sum = 0;
-        if (product.weight_gradient)
-            multiply<BOXES, MN_MAJOR, MN_MAJOR>(sums, steps);
-        else if (product.b_major == K_MAJOR)
-            multiply<BOXES, K_MAJOR, K_MAJOR>(sums, steps);
-        else
-            multiply<BOXES, K_MAJOR, MN_MAJOR>(sums, steps);
-        pin_sums(sums);
-        if (biased)
-            add_bias(sums, bias);
-
+    DEVICE void finish(const Sums<BOXES> &sums) {
         if (product.output == WIDE) {
 #pragma unroll
             for (int box = 0; box < BOXES; box += WIDE_BOXES)
@@ -187,13 +157,37 @@ struct Team {
         }
     }
 
+    template <int BOXES>
+    DEVICE void take(const Tile &tile, int steps) {
+        const bool biased = product.bias.data;
+        uint32_t bias[BOXES];
+        if (biased)
+            fetch_bias(tile, bias);
+
+        Sums<BOXES> sums;
+        if (product.weight_gradient)
+            multiply<BOXES, MN_MAJOR, MN_MAJOR>(sums, steps);
+        else if (product.b_major == K_MAJOR)
+            multiply<BOXES, K_MAJOR, K_MAJOR>(sums, steps);
+        else
+            multiply<BOXES, K_MAJOR, MN_MAJOR>(sums, steps);
+        pin_sums(sums);
+        if (biased)
+            add_bias(sums, bias);
+
+        finish<BOXES>(sums);
+    }
+
     DEVICE void operator()(const Tile &tile) {
         const int steps = product.steps(tile), boxes = product.boxes(tile);
+        clock = shuffle(clock, 0), b_stage = shuffle(b_stage, 0);
         if (Part(product, tile, team).count == 0) {
-            for (int step = 0; step < steps; step++, next_step()) {
-                await_step();
-                release(clock);
-            }
+#pragma unroll 1
+            for (int step = 0; step < steps; step++)
+                take_step([](uint32_t, uint32_t) {});
+        } else if (steps == 0) {
+            for (int box = 0; box < boxes; box += product.output == WIDE ? WIDE_BOXES : TILE_BOXES)
+                hand_over([&] { stage_zeros(); });
         } else if (boxes == 4) {
             take<4>(tile, steps);
         } else if (boxes == 3) {

@@ -51,15 +51,6 @@ struct Barrier {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
     }
 
-    DEVICE void arrive() {
-        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-    }
-
-    DEVICE void arrive_in(int rank) {
-        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address(), rank))
-                     : "memory");
-    }
-
     /* Arrives, and makes the phase wait for this many bytes of copies too. */
     DEVICE void arrive_expecting(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
@@ -84,29 +75,27 @@ struct Barrier {
                      : "memory");
     }
 
-    DEVICE bool passed(uint32_t phase) const {
-        uint32_t done;
-        asm volatile("{\n\t.reg .pred p;\n\t"
-                     "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\n\t"
-                     "selp.u32 %0, 1, 0, p;\n\t}"
-                     : "=r"(done)
-                     : "r"(address()), "r"(phase & 1)
-                     : "memory");
-        return done;
-    }
-
-    /* Waits for the end of a phase. Phases count from 0, and phase -1 has ended at the start. */
+    /* Waits for the end of a phase. Phases count from 0, and phase -1 has ended at the start. The
+     * warp sleeps meanwhile: polling would take power from the tensor cores. */
     DEVICE void wait(uint32_t phase) const {
-#ifdef MOE_BOUNDED_SPINS
-        for (int spins = 0; !passed(phase); spins++)
-            if (spins > 1 << 22)
-                __trap();
-#else
-        while (!passed(phase)) {
-        }
-#endif
+        asm volatile("{\n\t.reg .pred p;\nAGAIN:\n\t"
+                     "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 1000000;\n\t"
+                     "@!p bra AGAIN;\n\t}" ::"r"(address()), "r"(phase & 1)
+                     : "memory");
     }
 };
+
+/* Arrives on a barrier of this block, or of another by way of in_block. */
+DEVICE void arrive_if(bool condition, uint32_t barrier) {
+    asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %1, 0;\n\t"
+                 "@p mbarrier.arrive.shared::cluster.b64 _, [%0];\n\t}" ::"r"(barrier),
+                 "r"(uint32_t(condition))
+                 : "memory");
+}
+
+/* Two warpgroups, 0 and 1, take turns: each waits for its own turn, and passes the other's. */
+DEVICE void await_turn(int mine) { asm volatile("bar.sync %0, 256;" ::"r"(1 + mine)); }
+DEVICE void pass_turn(int theirs) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + theirs)); }
 
 /* Shows this thread's barrier initialisations to the cluster and the copy engine. */
 DEVICE void fence_barrier_init() {
@@ -167,13 +156,56 @@ DEVICE void prefetch_bytes(const void *from, int bytes) {
 
 /* ---- Copies by threads ---- */
 
-/* Starts a copy of 16 bytes from a row of a matrix. A row at or past `limit` gives zeros. */
-DEVICE void copy_16(uint32_t to, const void *from, uint32_t row, uint32_t stride, uint32_t limit) {
-    asm volatile("{\n\t.reg .pred p;\n\t.reg .u64 at;\n\t"
-                 "setp.ge.u32 p, %2, %4;\n\tmad.wide.u32 at, %2, %3, %1;\n\t"
-                 "cp.async.cg.shared.global.L2::256B [%0], [at], 16, p;\n\t}" ::"r"(to),
-                 "l"(from), "r"(row), "r"(stride), "r"(limit)
+/* Starts a copy of 16 bytes, or writes zeros and reads nothing. */
+DEVICE void copy_16(uint32_t to, const void *from, bool zeros) {
+    asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %2, 0;\n\t"
+                 "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p;\n\t}" ::"r"(to),
+                 "l"(from), "r"(uint32_t(zeros))
                  : "memory");
+}
+
+/* Accesses of 16 bytes under a predicate, which the compiler cannot turn into a branch. */
+DEVICE void load_if(bool condition, uint4 &words, const void *from) {
+    asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %5, 0;\n\t"
+                 "@p ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];\n\t}"
+                 : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+                 : "l"(from), "r"(uint32_t(condition)));
+}
+
+DEVICE void store_if(bool condition, void *to, uint4 words) {
+    asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %5, 0;\n\t"
+                 "@p st.global.v4.b32 [%4], {%0, %1, %2, %3};\n\t}" ::"r"(words.x), "r"(words.y),
+                 "r"(words.z), "r"(words.w), "l"(to), "r"(uint32_t(condition)));
+}
+
+DEVICE uint4 load_or_zeros(bool condition, const void *from) {
+    uint4 words = {};
+    asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %5, 0;\n\t"
+                 "@p ld.global.v4.b32 {%0, %1, %2, %3}, [%4];\n\t}"
+                 : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+                 : "l"(from), "r"(uint32_t(condition)));
+    return words;
+}
+
+/* Zeros, or 16 bytes that nobody will read again soon. */
+DEVICE uint4 load_once(bool condition, const void *from) {
+    uint4 words = {};
+    asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %5, 0;\n\t"
+                 "@p ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4], %6;\n\t}"
+                 : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+                 : "l"(from), "r"(uint32_t(condition)), "l"(EVICT_FIRST));
+    return words;
+}
+
+/* Adds one to a counter, after the writes that this thread has made or seen. */
+DEVICE void release_count(uint32_t *counter) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+/* Waits until the counter has been released this often, and sees the writes before that. */
+DEVICE void await_count(const uint32_t *counter, uint32_t count) {
+    for (uint32_t seen = 0; seen < count;)
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
 }
 
 DEVICE uint4 load_shared(uint32_t from) {
@@ -186,19 +218,6 @@ DEVICE uint4 load_shared(uint32_t from) {
 
 DEVICE void add_to_global(float *to, float value) {
     asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value));
-}
-
-/* A warp loads four 8x8 matrices of 16-bit elements. Each lane names one row of 16 bytes. */
-template <bool TRANSPOSE>
-DEVICE uint4 load_matrices(uint32_t row) {
-    uint4 words;
-    if constexpr (TRANSPOSE)
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "r"(row));
-    else
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "r"(row));
-    return words;
 }
 
 /* A warp stores four 8x8 matrices of 16-bit elements. Each lane names one row of 16 bytes. */

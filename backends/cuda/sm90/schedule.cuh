@@ -13,6 +13,7 @@
 #include "product.cuh"
 
 constexpr int SCHEDULE_THREADS = 256;
+constexpr int SHORT_STEPS = 8;
 constexpr int MOST_SORTED = 1024; /* with more experts than this, no single one is a long job */
 
 /* Calls visit(band) on every thread, for each expert and, as UNOWNED, the rows before and after
@@ -135,7 +136,13 @@ DEVICE void post_tiles(const Product &product, Shared &shared) {
         count *= product.schedule ? product.schedule->count : product.m_tiles;
 
     uint32_t number = blockIdx.x / CLUSTER_BLOCKS;
+    const auto claim = [&] {
+        return clusters + (product.schedule ? atomicAdd(&product.schedule->claimed, 1) : number);
+    };
+    /* A short tile is over before a claim comes back, so those are claimed as early as can be. */
+    const bool eager = !product.weight_gradient && product.k_width <= SHORT_STEPS * BOX && (product.tune & 1);
     for (uint32_t turn = 0;; turn++) {
+        const uint32_t next = eager ? claim() : 0;
         Tile tile = {NO_MORE, 0, 0, 0, 0};
         if (number < count)
             tile = product.weight_gradient ? gradient_tile(product, number) : row_tile(product, number);
@@ -146,8 +153,9 @@ DEVICE void post_tiles(const Product &product, Shared &shared) {
                                      {tile.expert, tile.begin, tile.end, tile.m | tile.n << 16});
         if (number >= count)
             return;
-        shared.wanted.wait(turn);
-        number = clusters + (product.schedule ? atomicAdd(&product.schedule->claimed, 1) : number);
+        if (!eager)
+            shared.wanted.wait(turn);
+        number = eager ? next : claim();
     }
 }
 
@@ -164,8 +172,7 @@ DEVICE void for_each_tile(Shared &shared, Body body) {
                            int(shuffle(words.z, 0)), uint16_t(place), uint16_t(place >> 16)};
         if (tile.expert == NO_MORE)
             return;
-        if (lane_id() == 0)
-            shared.taken[slot].arrive_in(0);
+        arrive_if(lane_id() == 0, in_block(shared.taken[slot].address(), 0));
         body(tile);
     }
 }

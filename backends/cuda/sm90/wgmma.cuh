@@ -20,13 +20,17 @@ DEVICE uint32_t box_offset(int row, int chunk) {
 /* Which axis of an operand runs along a box's rows. */
 enum Major { K_MAJOR, MN_MAJOR };
 
-/* Names the `slice`th run of 16 along K, in consecutive boxes that start at `address`. */
+/* The low word of the descriptor of consecutive boxes. It counts their address in units of 16 bytes. */
+DEVICE uint32_t descriptor_of(const void *boxes) {
+    return (uint32_t(__cvta_generic_to_shared(boxes)) & 0x3ffff) >> 4 | BOX_BYTES >> 4 << 16;
+}
+
+/* The whole descriptor of their `slice`th run of 16 along K. */
 template <Major MAJOR>
-DEVICE uint64_t operand_descriptor(uint32_t address, int slice) {
+DEVICE uint64_t slice_of(uint32_t descriptor, int slice) {
     constexpr uint32_t SLICE_BYTES = MAJOR == K_MAJOR ? 32 : 16 * BOX_ROW_BYTES;
     constexpr uint64_t SWIZZLE_128 = 1, EIGHT_ROWS = 8 * BOX_ROW_BYTES;
-    const uint32_t low = ((address & 0x3ffff) >> 4 | BOX_BYTES >> 4 << 16) + slice * (SLICE_BYTES >> 4);
-    return SWIZZLE_128 << 62 | EIGHT_ROWS >> 4 << 32 | low;
+    return SWIZZLE_128 << 62 | EIGHT_ROWS >> 4 << 32 | (descriptor + slice * (SLICE_BYTES >> 4));
 }
 
 /* A thread's share of a 64 x 256 result. In warp w, lane l holds, of each chunk j of 8 columns,
@@ -79,20 +83,6 @@ DEVICE void wgmma(float *d, uint64_t a, uint64_t b, bool add) {
     WGMMA(1, 64, "%32", "%33, %34, p, 1, 1, %35, %36");
     WGMMA(2, 128, "%64", "%65, %66, p, 1, 1, %67, %68");
     WGMMA(3, 192, "%96", "%97, %98, p, 1, 1, %99, %100");
-}
-
-#undef WGMMA_AS
-#define WGMMA_AS(type, boxes, n, flag, operands) \
-    asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.b32 p, " flag ", 0;\n\t" \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
-                 " {" WGMMA_NAMES_##boxes "}, " operands ";\n\t}" \
-                 : WGMMA_SUMS_##boxes : "r"(int(add)), "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int(B)))
-
-template <class T, int BOXES, Major A, Major B>
-DEVICE void wgmma(float *d, uint4 a, uint64_t b, bool add) {
-    WGMMA(1, 64, "%32", "{%33, %34, %35, %36}, %37, p, 1, 1, %38");
-    WGMMA(2, 128, "%64", "{%65, %66, %67, %68}, %69, p, 1, 1, %70");
-    WGMMA(3, 192, "%96", "{%97, %98, %99, %100}, %101, p, 1, 1, %102");
 }
 
 #endif
