@@ -92,7 +92,12 @@ DEVICE void await_copies() {
     asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
 }
 
-/* A hint that this address is read soon. */
+/* ---- Hints to the cache ---- */
+
+/* Stores a result, which should leave the cache before the operands do. */
+DEVICE void store_streaming(void *to, uint4 words) { __stcs(static_cast<uint4 *>(to), words); }
+
+/* This address is read soon. */
 DEVICE void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }

@@ -116,6 +116,9 @@ DEVICE void commit_copies() {}
 template <int PENDING>
 DEVICE void await_copies() {}
 
+/* ---- Hints to the cache: none ---- */
+
+DEVICE void store_streaming(void *to, uint4 words) { *static_cast<uint4 *>(to) = words; }
 DEVICE void prefetch(const void *) {}
 
 #endif

@@ -65,7 +65,7 @@ struct Store {
 #pragma unroll
                 for (int i = 0; i < N; i++)
                     values[i] = sums[first + i] + (accumulate ? old[i] : biases[first + i]);
-                Vector<T, N>::of(values).store(to[row] + first);
+                store_streaming(to[row] + first, Vector<T, N>::of(values).words);
             }
         }
     }
