@@ -103,8 +103,14 @@ static moe_walk start_walk(moe_device *device, const moe_exec *exec) {
 static void run_kernel(moe_walk *walk, const moe_kernel *kernel, const moe_op *op,
                        int64_t scratch_bytes) {
     const moe_exec *exec = walk->exec;
-    const moe_launch launch = {walk->device->state, exec->stream,
-                               walk_take(walk, (uint64_t)scratch_bytes), thread_error()};
+    const moe_device *device = walk->device;
+    moe_launch launch = {device->state, exec->stream, walk_take(walk, (uint64_t)scratch_bytes),
+                         thread_error(), NULL};
+    if (walk->rider && device->backend->carries && (!exec->kernel || pins(exec->kernel, kernel)) &&
+        device->backend->carries(device->state, kernel, op, walk->rider)) {
+        launch.rider = walk->rider;
+        walk->rider = NULL;
+    }
     if (walk->launching)
         walk->status = kernel->run(&launch, op);
     if (walk->reporting && exec->on_step && walk->status == MOE_OK)
@@ -154,6 +160,17 @@ void walk_step(moe_walk *walk, moe_any_args *args) {
     if (walk->status == MOE_OK && facts.writes)
         dispatch(walk, args, false);
     named(walk->status, &args->op);
+}
+
+void walk_together(moe_walk *walk, moe_any_args *first, moe_any_args *second) {
+    call_facts facts;
+    const bool offered = walk->status == MOE_OK && check(second, &facts) == MOE_OK && facts.writes;
+    walk->rider = offered ? &second->op : NULL;
+    walk_step(walk, first);
+    const bool carried = offered && !walk->rider;
+    walk->rider = NULL;
+    if (!carried)
+        walk_step(walk, second);
 }
 
 /* ---- The caller's call ---- */

@@ -17,10 +17,15 @@ typedef struct moe_walk {
     moe_mem workspace; /* aligned */
     uint64_t used;     /* a stack: a step gives back what it took, and a recipe may do so sooner */
     uint64_t peak;
+    const moe_op *rider; /* waits for the next kernel to carry it */
 } moe_walk;
 
 /* Checks one step of a recipe and runs it. `args` may be changed. */
 void walk_step(moe_walk *walk, moe_any_args *args);
+
+/* Two independent steps. The second rides in the kernel of the first, if the backend can do that.
+ */
+void walk_together(moe_walk *walk, moe_any_args *first, moe_any_args *second);
 
 #define STEP(walk, member, code, ...)                                                              \
     do {                                                                                           \

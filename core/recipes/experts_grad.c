@@ -36,8 +36,7 @@ static void weights_grad(moe_walk *walk, const moe_experts_grad_args *args, moe_
     const int64_t rows = args->h.shape[0];
     const moe_tensor dweights = column(args->dweights);
     STEP(walk, gather, MOE_OP_GATHER, .src = column(dscale),
-         .index = is_grouped(args) ? ABSENT : flat(args->maps.row_of_slot),
-         .out = dweights);
+         .index = is_grouped(args) ? ABSENT : flat(args->maps.row_of_slot), .out = dweights);
     if (!moe_present(b2))
         return;
 
@@ -91,21 +90,32 @@ moe_tensor down_grad(moe_walk *walk, const moe_experts_grad_args *args) {
 void up_grad(moe_walk *walk, const moe_experts_grad_args *args, moe_tensor dh, moe_tensor add) {
     const moe_maps *maps = &args->maps;
     STEP(walk, matmul_wgrad, MOE_OP_MATMUL_WGRAD, .accumulate = args->accumulate, .g = dh,
-         .x = args->x, .x_index = maps->token_of_row, .offsets = maps->offsets,
-         .dw = args->dparams.w1);
-    STEP(walk, matmul_wgrad, MOE_OP_MATMUL_WGRAD, .accumulate = args->accumulate, .g = dh,
          .offsets = maps->offsets, .dbias = args->dparams.b1);
-    if (!moe_present(&args->dx))
-        return;
+    moe_any_args dw1 = {.matmul_wgrad = {.op = {sizeof dw1.matmul_wgrad, MOE_OP_MATMUL_WGRAD},
+                                         .accumulate = args->accumulate,
+                                         .g = dh,
+                                         .x = args->x,
+                                         .x_index = maps->token_of_row,
+                                         .offsets = maps->offsets,
+                                         .dw = args->dparams.w1}};
 
-    const bool grouped = is_grouped(args);
+    const bool combines = moe_present(&args->dx) && !is_grouped(args);
     const moe_tensor dx_rows =
-        grouped ? args->dx : walk_matrix(walk, dh.dtype, dh.shape[0], args->dx.shape[1]);
-    STEP(walk, matmul, MOE_OP_MATMUL, .skip_unowned = !grouped, .x = dh, .offsets = maps->offsets,
-         .w = moe_transposed(args->params.w1), .out = dx_rows);
-    if (!grouped)
-        STEP(walk, combine, MOE_OP_COMBINE, .src = dx_rows, .row_of_slot = maps->row_of_slot,
-             .slot_offsets = maps->slot_offsets, .add = add, .out = args->dx);
+        combines ? walk_matrix(walk, dh.dtype, dh.shape[0], args->dx.shape[1]) : args->dx;
+    if (moe_present(&args->dx))
+        STEP(walk, matmul, MOE_OP_MATMUL, .skip_unowned = combines, .x = dh,
+             .offsets = maps->offsets, .w = moe_transposed(args->params.w1), .out = dx_rows);
+    if (!combines) {
+        walk_step(walk, &dw1);
+        return;
+    }
+    moe_any_args dx = {.combine = {.op = {sizeof dx.combine, MOE_OP_COMBINE},
+                                   .src = dx_rows,
+                                   .row_of_slot = maps->row_of_slot,
+                                   .slot_offsets = maps->slot_offsets,
+                                   .add = add,
+                                   .out = args->dx}};
+    walk_together(walk, &dw1, &dx);
 }
 
 void experts_grad_recipe(moe_walk *walk, const moe_any_args *call) {

@@ -29,6 +29,7 @@ typedef struct moe_launch {
     void *stream;
     moe_mem scratch; /* as many bytes as accepts asked for, aligned to 256, holding anything */
     moe_error *error;
+    const moe_op *rider; /* a second call to enqueue, if `carries` agreed to it; else NULL */
 } moe_launch;
 
 #define MOE_DECLINE INT64_C(-1)
@@ -82,6 +83,10 @@ typedef struct moe_backend {
     /* Indexed by moe_op_code. A NULL slot has no kernels. */
     const moe_slot *vtable;
     uint32_t slot_count;
+
+    /* May be NULL. Whether `kernel`, which accepts `op`, can also do `rider` in the same run and
+     * scratch. The two calls are independent, so memory traffic of one can hide under the other. */
+    bool (*carries)(void *device, const moe_kernel *kernel, const moe_op *op, const moe_op *rider);
 } moe_backend;
 
 MOE_API const moe_backend *moe_backend_v1(void);

@@ -44,15 +44,17 @@ moe_status gpu_event_seconds(void *device, void *start, void *end, double *secon
                              moe_error *error);
 void gpu_event_destroy(void *device, void *event);
 
-/* Initialises a moe_backend with these functions and an array of MOE_OP_COUNT slots. */
-#define GPU_BACKEND(slots)                                                                         \
+/* Initialises a moe_backend with these functions and an array of MOE_OP_COUNT slots, and any
+ * further fields. */
+#define GPU_BACKEND(slots, ...)                                                                    \
     {                                                                                              \
         .size = sizeof(moe_backend), .open = gpu_open, .close = gpu_close, .alloc = gpu_alloc,     \
         .free = gpu_free, .upload = gpu_upload, .download = gpu_download,                          \
         .stream_create = gpu_stream_create, .stream_destroy = gpu_stream_destroy,                  \
         .wait = gpu_wait, .take_fault = gpu_take_fault, .event_record = gpu_event_record,          \
         .event_await = gpu_event_await, .event_seconds = gpu_event_seconds,                        \
-        .event_destroy = gpu_event_destroy, .vtable = (slots), .slot_count = MOE_OP_COUNT          \
+        .event_destroy = gpu_event_destroy, .vtable = (slots), .slot_count = MOE_OP_COUNT,         \
+        __VA_ARGS__                                                                                \
     }
 
 #ifdef __cplusplus

@@ -6,6 +6,7 @@
 
 #include "mainloop.cuh"
 #include "portable/activation.cuh"
+#include "rider.cuh"
 
 constexpr int EPILOGUE_WARPS = 4;
 constexpr int EPILOGUE_THREADS = EPILOGUE_WARPS * WARP;
@@ -218,7 +219,7 @@ struct Epilogue {
         const int column = product.column(tile, box);
         const int columns = least(product.n_width - column, least(product.boxes(tile) - box, WIDE_BOXES) * BOX);
         const int64_t stride = product.wide.stride;
-        Element *to = static_cast<Element *>(product.wide.data) + tile.expert * product.wide_expert_stride;
+        Element *to = static_cast<Element *>(product.wide.data) + (product.weight_gradient ? tile.expert : tile.m) * product.wide_stride;
         if (product.transpose) {
             const int m = thread() % BOX;
             to += column * stride + part.first + m;
@@ -255,6 +256,8 @@ struct Epilogue {
             const Part part(product, tile, team);
             if (part.count == 0)
                 continue;
+            while (product.rider_tokens && !warp_ballot(shared.staged[team].ended(received >> team)) && ride<T>(product, shared)) {
+            }
             shared.staged[team].wait(received >> team);
             received ^= 1 << team;
 

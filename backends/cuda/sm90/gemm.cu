@@ -31,6 +31,7 @@ DEVICE void init_barriers(const Product &product, Shared &shared) {
         shared.taken[slot].init(CLUSTER_BLOCKS * (MATH_WARPS + EPILOGUE_WARPS + LOAD_WARPS));
     }
     shared.wanted.init(1);
+    shared.rider_claimed = 0;
     fence_barrier_init();
 }
 
@@ -55,9 +56,11 @@ static __global__ __cluster_dims__(CLUSTER_BLOCKS) __launch_bounds__(GEMM_THREAD
         if (warpgroup == 1)
             pass_turn(0);
         for_each_tile(shared, Team<T>{product, shared, warpgroup});
+        finish_ride<T>(product, shared);
     } else if (warpgroup == TEAMS) {
         shrink_registers<EPILOGUE_REGISTERS>();
         for_each_tile(shared, Epilogue<T>{product, shared, warp % EPILOGUE_WARPS});
+        finish_ride<T>(product, shared);
         await_box_stores();
     } else {
         shrink_registers<LOAD_REGISTERS>();
@@ -76,9 +79,22 @@ static __global__ __cluster_dims__(CLUSTER_BLOCKS) __launch_bounds__(GEMM_THREAD
     sync_cluster();
 }
 
-moe_status enqueue_product(const moe_launch *launch, Product &product, int32_t dtype, Groups groups) {
+static __global__ void add_runs(AnyFloats c, const float *runs, int run_count, int size, int columns,
+                                bool accumulate) {
+    await_earlier_kernels();
+    const int at = int(blockIdx.x * blockDim.x + threadIdx.x);
+    if (at >= size)
+        return;
+    float sum = accumulate ? c.get(at / columns, at % columns) : 0.0f;
+#pragma unroll 8
+    for (int run = 0; run < run_count; run++)
+        sum += runs[int64_t(run) * size + at];
+    c.set(at / columns, at % columns, sum);
+}
+
+static moe_status enqueue_tiles(const moe_launch *launch, Product &product, int32_t dtype, Groups groups) {
     product.fault = device_of(launch).fault;
-    int64_t tiles = int64_t(product.m_tiles) * product.n_tiles * product.splits;
+    int64_t tiles = int64_t(product.m_tiles) * product.n_tiles * product.runs;
     if (groups.offsets) {
         product.schedule = static_cast<Schedule *>(moe_address(launch->scratch));
         const moe_status status =
@@ -88,7 +104,8 @@ moe_status enqueue_product(const moe_launch *launch, Product &product, int32_t d
             return status;
         tiles *= groups.experts + 2;
     }
-    const int64_t clusters = least(tiles, device_of(launch).processors / CLUSTER_BLOCKS);
+    const int64_t most_clusters = device_of(launch).processors / CLUSTER_BLOCKS;
+    const int64_t clusters = product.rider_tokens ? most_clusters : least(tiles, most_clusters);
     return enqueue(launch, 
 #ifdef ONLY_BF16
 grouped_gemm<bf16>,
@@ -97,4 +114,23 @@ dtype == MOE_BF16 ? grouped_gemm<bf16> : grouped_gemm<f16>,
 #endif
 
                    unsigned(clusters * CLUSTER_BLOCKS), GEMM_THREADS, sizeof(Shared), product);
+}
+
+moe_status enqueue_product(const moe_launch *launch, Product &product, int32_t dtype, Groups groups) {
+    if (product.runs == 1)
+        return enqueue_tiles(launch, product, dtype, groups);
+
+    constexpr int THREADS = 256;
+    const AnyFloats c = product.wide;
+    const bool accumulate = product.accumulate;
+    const int m_width = product.weight_gradient ? product.m_width : product.rows;
+    const int size = m_width * product.n_width, columns = product.transpose ? m_width : product.n_width;
+    product.wide = {moe_address(launch->scratch), columns, MOE_F32};
+    product.wide_stride = size;
+    product.accumulate = false;
+    const moe_status status = enqueue_tiles(launch, product, dtype, groups);
+    if (status != MOE_OK)
+        return status;
+    return enqueue(launch, add_runs, ceil_div(size, THREADS), THREADS, 0, c,
+                   static_cast<const float *>(product.wide.data), product.runs, size, columns, accumulate);
 }

@@ -49,6 +49,14 @@ inline void cut_n(Product &product, int64_t tiles_along_m, int clusters) {
     product.tune = getenv("TUNE") ? atoi(getenv("TUNE")) : 0;
 }
 
+/* A dense product with a long k and few tiles, such as a router's, cuts k into runs to occupy the
+ * clusters. A second kernel adds their f32 results in order. */
+inline int runs_of(int64_t m_width, int64_t n_width, int64_t k_width, int clusters) {
+    constexpr int SHORTEST_RUN = 6 * BOX; /* shorter runs cost more to add than they save */
+    const int64_t tiles = ceil_div(m_width, TILE_M) * ceil_div(n_width, TILE_BOXES * BOX);
+    return int(most<int64_t>(least(clusters / tiles, k_width / SHORTEST_RUN), 1));
+}
+
 inline int64_t schedule_bytes(const moe_tensor &offsets, int64_t bands) {
     return moe_present(&offsets) ? int64_t(sizeof(Schedule) + bands * sizeof(Band)) : 0;
 }
@@ -57,7 +65,7 @@ inline int64_t schedule_bytes(const moe_tensor &offsets, int64_t bands) {
 inline void set_wide(Product &product, const moe_tensor &stack, bool accumulate) {
     product.output = WIDE;
     product.wide = {data_of(stack), stack.stride[stack.rank - 2], stack.dtype};
-    product.wide_expert_stride = stack.rank == 3 ? stack.stride[0] : 0;
+    product.wide_stride = stack.rank == 3 ? stack.stride[0] : 0;
     product.accumulate = accumulate;
 }
 

@@ -11,54 +11,62 @@ DEVICE int3 step_of_rows(const Tile &tile, int column, int step) {
     return ragged_box(column, row, least(tile.end - row, BOX));
 }
 
-DEVICE int3 b_box(const Product &product, const Tile &tile, int box, int step) {
-    const int column = product.column(tile, box) + product.half(box) * product.n_width;
-    if (product.weight_gradient)
-        return step_of_rows(tile, column, step);
-    return product.b_major == K_MAJOR ? make_int3(step * BOX, column, tile.expert)
-                                      : make_int3(column, step * BOX, tile.expert);
-}
-
-/* Each block loads every other box, for both. */
+/* Each block loads every other box, for both, unless they go solo. */
 DEVICE void load_b(const Product &product, Shared &shared) {
     uint32_t clock = 0, stage = 0;
     for_each_tile(shared, [&](const Tile &tile) {
-        if (lane_id() == 0) {
-            arrive_if(cluster_rank() == 0, shared.wanted.address());
-            const int steps = product.steps(tile), boxes = product.boxes(tile);
-            for (int step = 0; step < steps; step++, clock++) {
-                Barrier &loaded = shared.loaded[clock % A_STAGES];
-                shared.await_room(clock, B_STAGES);
+        arrive_if(lane_id() == 0 && cluster_rank() == 0, shared.wanted.address());
+        const int steps = product.steps(tile), boxes = product.boxes(tile);
+        const bool solo = product.solo(tile);
+#pragma unroll 1
+        for (int step = 0; step < steps; step++, clock++) {
+            const auto place = [&](int box) {
+                const int column = product.column(tile, box) + product.half(box) * product.n_width;
+                if (product.weight_gradient)
+                    return step_of_rows(tile, column, step);
+                const int k = product.k_of(tile, step);
+                return product.b_major == K_MAJOR ? make_int3(k, column, tile.expert)
+                                                  : make_int3(column, k, tile.expert);
+            };
+            Barrier &loaded = shared.loaded[clock % A_STAGES];
+            const uint32_t to = shared_address(&shared.b[stage]);
+            const int3 at[] = {place(cluster_rank()), place(cluster_rank() + CLUSTER_BLOCKS)};
+            shared.await_room(clock, B_STAGES);
+            if (elect_one()) {
                 loaded.arrive_expecting(boxes * BOX_BYTES);
-                for (int box = cluster_rank(); box < boxes; box += CLUSTER_BLOCKS)
-                    load_box_for_pair(shared_address(&shared.b[stage][box]), product.b_map,
-                                      b_box(product, tile, box, step), loaded);
-                stage = stage + 1 == B_STAGES ? 0 : stage + 1;
+                if (solo) {
+#pragma unroll 1
+                    for (int box = 0; box < boxes; box++)
+                        load_box(to + box * BOX_BYTES, product.b_map, place(box), loaded);
+                } else {
+#pragma unroll
+                    for (int i = 0; i < TILE_BOXES / CLUSTER_BLOCKS; i++)
+                        if (const int box = cluster_rank() + i * CLUSTER_BLOCKS; box < boxes)
+                            load_box_for_pair(to + box * BOX_BYTES, product.b_map, at[i], loaded);
+                }
             }
+            stage = stage + 1 == B_STAGES ? 0 : stage + 1;
         }
-        sync_warp();
     });
 }
 
 DEVICE void load_a(const Product &product, Shared &shared, int team) {
     uint32_t clock = 0;
     for_each_tile(shared, [&](const Tile &tile) {
-        if (lane_id() == 0) {
-            const Part part(product, tile, team);
-            const int steps = product.steps(tile);
-            for (int step = 0; step < steps; step++, clock++) {
-                Barrier &loaded = shared.loaded[clock % A_STAGES];
-                shared.await_room(clock, A_STAGES);
+        const Part part(product, tile, team);
+        const int steps = product.steps(tile);
+#pragma unroll 1
+        for (int step = 0; step < steps; step++, clock++) {
+            Barrier &loaded = shared.loaded[clock % A_STAGES];
+            const int3 at = product.weight_gradient ? step_of_rows(tile, part.first, step)
+                                                    : ragged_box(product.k_of(tile, step), part.first, part.count);
+            shared.await_room(clock, A_STAGES);
+            if (elect_one()) {
                 loaded.arrive_expecting(part.count ? BOX_BYTES : 0);
                 if (part.count)
-                    load_box(shared_address(&shared.a[clock % A_STAGES][team]), product.a_map,
-                             product.weight_gradient
-                                 ? step_of_rows(tile, part.first, step)
-                                 : ragged_box(step * BOX, part.first, part.count),
-                             loaded);
+                    load_box(shared_address(&shared.a[clock % A_STAGES][team]), product.a_map, at, loaded);
             }
         }
-        sync_warp();
     });
 }
 

@@ -159,7 +159,7 @@ struct Team {
 
     template <int BOXES>
     DEVICE void take(const Tile &tile, int steps) {
-        const bool biased = product.bias.data;
+        const bool biased = product.bias.data && tile.m == 0;
         uint32_t bias[BOXES];
         if (biased)
             fetch_bias(tile, bias);

@@ -8,6 +8,7 @@ struct RowProduct {
     const moe_tensor &x, &index, &offsets, &w, &bias;
     int64_t rows;
     bool paired;
+    int runs = 1;
 
     int experts() const { return int(w.shape[0]); }
 
@@ -17,7 +18,9 @@ struct RowProduct {
                (!moe_present(&bias) || (rows_aligned(bias, sizeof(uint32_t)) && w.shape[1] % 2 == 0));
     }
 
-    int64_t scratch_bytes() const { return schedule_bytes(offsets, rows / TILE_M + experts() + 2); }
+    int64_t scratch_bytes() const {
+        return runs > 1 ? runs * rows * w.shape[1] * int64_t(sizeof(float)) : schedule_bytes(offsets, rows / TILE_M + experts() + 2);
+    }
 
     Product cut(const void *device) const {
         Product product = {};
@@ -25,9 +28,10 @@ struct RowProduct {
         product.n_width = int(w.shape[1]) >> paired;
         product.k_width = int(w.shape[2]);
         product.paired = paired;
-        product.splits = 1;
+        product.runs = runs;
+        product.run_steps = ceil_div(ceil_div(product.k_width, BOX), runs);
         product.m_tiles = int(ceil_div(rows, TILE_M));
-        cut_n(product, most<int64_t>(product.m_tiles, least(rows, experts())), clusters_of(device));
+        cut_n(product, most<int64_t>(product.m_tiles * runs, least(rows, experts()) / 2), clusters_of(device));
         return product;
     }
 
@@ -54,19 +58,23 @@ bool chunked(const moe_tensor &tensor) { return mappable(tensor) && tensor.shape
 
 /* ---- matmul ---- */
 
-RowProduct operands(const moe_matmul_args &args) {
-    return {args.x, args.index, args.offsets, args.w, args.bias, args.out.shape[0], false};
+RowProduct operands(const void *device, const moe_matmul_args &args) {
+    const int64_t rows = args.out.shape[0];
+    const bool cuts = args.out.dtype == MOE_F32 && !moe_present(&args.offsets) && !moe_present(&args.index);
+    return {args.x, args.index, args.offsets, args.w, args.bias, rows, false,
+            cuts ? runs_of(rows, args.w.shape[1], args.w.shape[2], clusters_of(device)) : 1};
 }
 
 int64_t accepts_matmul(void *device, const moe_op *op) {
     const auto &args = args_of<moe_matmul_args>(op);
-    const bool fits = operands(args).acceptable(device) && (args.out.dtype == MOE_F32 || chunked(args.out));
-    return fits ? operands(args).scratch_bytes() : MOE_DECLINE;
+    const RowProduct rows = operands(device, args);
+    const bool fits = rows.acceptable(device) && (args.out.dtype == MOE_F32 || chunked(args.out));
+    return fits ? rows.scratch_bytes() : MOE_DECLINE;
 }
 
 moe_status run_matmul(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_matmul_args>(op);
-    return operands(args).run(launch, !args.skip_unowned, [&](Product &product, MapMaker &maps) {
+    return operands(launch->device, args).run(launch, !args.skip_unowned, [&](Product &product, MapMaker &maps) {
         product.stores = args.out.dtype != MOE_F32;
         if (product.stores)
             product.c_maps[0] = maps.ragged(args.out);

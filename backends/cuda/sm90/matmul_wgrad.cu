@@ -1,12 +1,7 @@
-/* The weight gradient: a product whose k runs along an expert's rows.
- *
- * A dense one, such as the router's, has many rows and few tiles. Its rows are cut into runs, whose
- * f32 results a second kernel adds in order. */
+/* The weight gradient: a product whose k runs along an expert's rows. */
 #include "gemm_setup.cuh"
 
 namespace {
-
-constexpr int SHORTEST_RUN = 8 * BOX; /* rows; shorter runs cost more to add than they save */
 
 struct WeightGradient {
     const moe_tensor &a, &index, &b;
@@ -27,9 +22,8 @@ struct WeightGradient {
         product.m_width = int(c.shape[1]);
         product.n_width = int(c.shape[2]);
         product.m_tiles = ceil_div(product.m_width, TILE_M);
-        const int tiles = product.m_tiles * ceil_div(product.n_width, TILE_BOXES * BOX);
-        product.splits = dense ? most(least(clusters_of(device) / tiles, product.rows / SHORTEST_RUN), 1) : 1;
-        cut_n(product, c.shape[0] * product.m_tiles * product.splits, clusters_of(device));
+        product.runs = dense ? runs_of(c.shape[1], c.shape[2], rows, clusters_of(device)) : 1;
+        cut_n(product, c.shape[0] * product.m_tiles * product.runs, clusters_of(device));
         return product;
     }
 };
@@ -45,26 +39,12 @@ int64_t accepts(void *device, const moe_op *op) {
         !countable(gradient.rows, stored.shape[0], gradient.c.shape[1], gradient.c.shape[2]) ||
         (stored.dtype != MOE_F32 && !(mappable(stored) && stored.shape[2] % CHUNK == 0)))
         return MOE_DECLINE;
-    const int splits = gradient.cut(device, !moe_present(&args.offsets)).splits;
-    return splits > 1 ? splits * moe_elements(&stored) * int64_t(sizeof(float))
+    const int runs = gradient.cut(device, !moe_present(&args.offsets)).runs;
+    return runs > 1 ? runs * moe_elements(&stored) * int64_t(sizeof(float))
                       : schedule_bytes(args.offsets, stored.shape[0]);
 }
 
-__global__ void add_runs(AnyFloats dw, const float *runs, int run_count, int size, int columns,
-                         bool accumulate) {
-    await_earlier_kernels();
-    const int at = int(blockIdx.x * blockDim.x + threadIdx.x);
-    if (at >= size)
-        return;
-    float sum = accumulate ? dw.get(at / columns, at % columns) : 0.0f;
-#pragma unroll 8
-    for (int run = 0; run < run_count; run++)
-        sum += runs[int64_t(run) * size + at];
-    dw.set(at / columns, at % columns, sum);
-}
-
 moe_status run(const moe_launch *launch, const moe_op *op) {
-    constexpr int THREADS = 256;
     const auto &args = args_of<moe_matmul_wgrad_args>(op);
     const WeightGradient gradient = WeightGradient::of(args);
     const moe_tensor stored = as_stored(gradient.c);
@@ -74,26 +54,33 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
     set_a(product, maps, gradient.a, gradient.index);
     product.b_map = maps.ragged(gradient.b);
     product.transpose = gradient.c.stride[2] != 1;
-    const moe_tensor runs = moe_matrices(launch->scratch, MOE_F32, product.splits, stored.shape[1], stored.shape[2]);
-    if (product.splits > 1) {
-        set_wide(product, runs, false);
-    } else if (stored.dtype == MOE_F32 || args.accumulate) {
-        set_wide(product, stored, args.accumulate);
-    } else {
-        product.stores = true;
+    product.stores = product.runs == 1 && stored.dtype != MOE_F32 && !args.accumulate;
+    if (product.stores)
         product.c_maps[0] = maps.stack(stored);
+    else
+        set_wide(product, stored, args.accumulate);
+    if (launch->rider) {
+        const auto &combine = args_of<moe_combine_args>(launch->rider);
+        product.rider = combine_of<uint16_t>(combine, device_of(launch));
+        product.rider_tokens = int(combine.out.shape[0]);
     }
-    moe_status status = maps.finish(launch->error);
-    if (status == MOE_OK)
-        status = enqueue_product(launch, product, gradient.a.dtype,
-                                 {data_of<const int32_t>(args.offsets), int(stored.shape[0]), false});
-    if (status != MOE_OK || product.splits == 1)
+    const moe_status status = maps.finish(launch->error);
+    if (status != MOE_OK)
         return status;
-    return enqueue(launch, add_runs, unsigned(ceil_div(runs.stride[0], THREADS)), THREADS, 0,
-                   AnyFloats{data_of(stored), stored.stride[1], stored.dtype}, data_of<const float>(runs),
-                   product.splits, int(runs.stride[0]), int(stored.shape[2]), args.accumulate);
+    return enqueue_product(launch, product, gradient.a.dtype,
+                           {data_of<const int32_t>(args.offsets), int(stored.shape[0]), false});
 }
 
 } // namespace
 
 const moe_kernel sm90_matmul_wgrad = {"sm90.gemm", sizeof(moe_matmul_wgrad_args), accepts, run};
+
+bool sm90_carries(void *, const moe_kernel *kernel, const moe_op *op, const moe_op *rider) {
+    if (kernel != &sm90_matmul_wgrad || rider->code != MOE_OP_COMBINE || (getenv("TUNE") && atoi(getenv("TUNE")) & 4))
+        return false;
+    const auto &combine = args_of<moe_combine_args>(rider);
+    return combine.src.dtype == args_of<moe_matmul_wgrad_args>(op).g.dtype &&
+           combine.out.shape[1] % CHUNK == 0 && moe_elements(&combine.out) / CHUNK <= INT32_MAX &&
+           rows_aligned(combine.src, VECTOR_BYTES) && rows_aligned(combine.add, VECTOR_BYTES) &&
+           rows_aligned(combine.out, VECTOR_BYTES);
+}

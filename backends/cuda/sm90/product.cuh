@@ -12,7 +12,7 @@
 #ifndef MOE_SM90_PRODUCT_CUH
 #define MOE_SM90_PRODUCT_CUH
 
-#include "portable/elements.cuh"
+#include "portable/combine.cuh"
 #include "ptx.cuh"
 #include "wgmma.cuh"
 
@@ -53,7 +53,7 @@ struct Schedule {
 struct alignas(16) Tile {
     int expert;
     int begin, end; /* rows: along m in a row product, along k in a weight gradient */
-    uint16_t m, n;  /* which tile; m serves weight gradients alone */
+    uint16_t m, n;  /* which tile; in a row product m counts runs of k instead */
 };
 
 struct Product {
@@ -71,7 +71,7 @@ struct Product {
     bool paired; /* B's boxes come by turns from the gate half and the up half */
 
     Schedule *schedule; /* null without offsets */
-    int splits;         /* without offsets, a weight gradient cuts its rows into this many runs */
+    int runs, run_steps; /* without offsets, k may be cut into runs that each give their own C */
 
     /* A gathered A. */
     const int32_t *index;
@@ -86,7 +86,7 @@ struct Product {
     bool stores;    /* through c_maps */
     bool transpose; /* m is C's contiguous axis */
     AnyFloats wide; /* the rows of C, or of its transpose */
-    int64_t wide_expert_stride;
+    int64_t wide_stride; /* between experts, or runs */
     bool accumulate;
 
     moe_activation activation;
@@ -94,12 +94,24 @@ struct Product {
     Rows<uint16_t> a, h, dh;
     const float *scale;
     float *dscale_parts; /* [n_tiles, rows] */
+
+    Combine<uint16_t> rider; /* for the epilogue's spare time */
+    int rider_tokens;
     int tune;
 
     DEVICE int steps(const Tile &tile) const {
         if (tile.expert == UNOWNED)
             return 0;
-        return ceil_div(uint32_t(weight_gradient ? tile.end - tile.begin : k_width), BOX);
+        return weight_gradient ? ceil_div(uint32_t(tile.end - tile.begin), BOX) : run_steps;
+    }
+
+    /* Of a row product. */
+    DEVICE int k_of(const Tile &tile, int step) const { return (tile.m * run_steps + step) * BOX; }
+
+    /* Rows that one block can hold would leave the cluster half idle, at the full cost of loading B.
+     * So two such tiles that are neighbours along n go together, one to each block, sharing nothing. */
+    DEVICE bool solo(const Tile &tile) const {
+        return !weight_gradient && tile.end - tile.begin <= TEAMS * BOX && (tile.n | 1) < n_tiles && !(tune & 2);
     }
 
     DEVICE int boxes(const Tile &tile) const {
@@ -120,7 +132,7 @@ struct Part {
     int first, count;
 
     DEVICE Part(const Product &product, const Tile &tile, int team) {
-        const int before = (team * CLUSTER_BLOCKS + cluster_rank()) * BOX;
+        const int before = (product.solo(tile) ? team : team * CLUSTER_BLOCKS + cluster_rank()) * BOX;
         const int begin = product.weight_gradient ? tile.m * TILE_M : tile.begin;
         const int end = product.weight_gradient ? product.m_width : tile.end;
         count = most(least(end - begin - before, BOX), 0);
@@ -152,6 +164,7 @@ struct Shared {
     Barrier loaded[A_STAGES], consumed[A_STAGES];
     Barrier staged[TEAMS], drained[TEAMS];
     Barrier posted[TILE_SLOTS], taken[TILE_SLOTS], wanted;
+    uint32_t rider_claimed;
 
     /* Waits until both blocks are done with the step that came `stages` before this one. */
     DEVICE void await_room(uint32_t step, int stages) const {

@@ -30,6 +30,13 @@ DEVICE void sync_cluster() {
     asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory");
 }
 
+/* True for one lane of the warp. */
+DEVICE bool elect_one() {
+    uint32_t elected;
+    asm volatile("{\n\t.reg .pred p;\n\telect.sync _|p, 0xffffffff;\n\tselp.u32 %0, 1, 0, p;\n\t}" : "=r"(elected));
+    return elected;
+}
+
 template <int COUNT>
 DEVICE void grow_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
@@ -73,6 +80,14 @@ struct Barrier {
                      "r"(in_block(shared_address(to), rank)), "r"(value.x), "r"(value.y),
                      "r"(value.z), "r"(value.w)
                      : "memory");
+    }
+
+    DEVICE bool ended(uint32_t phase) const {
+        uint32_t done;
+        asm volatile("{\n\t.reg .pred p;\n\tmbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n\t"
+                     "selp.u32 %0, 1, 0, p;\n\t}"
+                     : "=r"(done) : "r"(address()), "r"(phase & 1));
+        return done;
     }
 
     /* Waits for the end of a phase. Phases count from 0, and phase -1 has ended at the start. The

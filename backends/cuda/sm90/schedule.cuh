@@ -93,6 +93,8 @@ static __global__ void schedule_experts(Schedule *schedule, Groups groups, int r
 }
 
 DEVICE Tile row_tile(const Product &product, uint32_t number) {
+    const uint32_t run = product.runs > 1 ? number % product.runs : 0;
+    number = product.runs > 1 ? number / product.runs : number;
     const uint32_t row_tile = number / product.n_tiles;
     Band band;
     if (product.schedule) {
@@ -104,7 +106,7 @@ DEVICE Tile row_tile(const Product &product, uint32_t number) {
     const uint32_t within = number - band.first * product.n_tiles;
     const uint32_t band_tiles = ceil_div(band.end - band.begin, TILE_M);
     const int begin = band.begin + int(within % band_tiles) * TILE_M;
-    return {band.expert, begin, begin + least(band.end - begin, TILE_M), 0,
+    return {band.expert, begin, begin + least(band.end - begin, TILE_M), uint16_t(run),
             uint16_t(within / band_tiles)};
 }
 
@@ -115,7 +117,7 @@ DEVICE Tile gradient_tile(const Product &product, uint32_t number) {
     if (product.schedule) {
         band = product.schedule->bands[group];
     } else {
-        const int run = int(ceil_div(ceil_div(uint32_t(product.rows), BOX), product.splits)) * BOX;
+        const int run = int(ceil_div(ceil_div(uint32_t(product.rows), BOX), product.runs)) * BOX;
         const int begin = least(group * run, product.rows);
         band = {group, begin, begin + least(product.rows - begin, run), 0};
     }
@@ -131,30 +133,34 @@ DEVICE void post_tiles(const Product &product, Shared &shared) {
     const uint32_t clusters = gridDim.x / CLUSTER_BLOCKS;
     uint32_t count = product.n_tiles;
     if (product.weight_gradient)
-        count *= product.m_tiles * (product.schedule ? product.schedule->count : product.splits);
+        count *= product.m_tiles * (product.schedule ? product.schedule->count : product.runs);
     else
-        count *= product.schedule ? product.schedule->count : product.m_tiles;
+        count *= product.schedule ? product.schedule->count : product.m_tiles * product.runs;
 
     uint32_t number = blockIdx.x / CLUSTER_BLOCKS;
     const auto claim = [&] {
         return clusters + (product.schedule ? atomicAdd(&product.schedule->claimed, 1) : number);
     };
     /* A short tile is over before a claim comes back, so those are claimed as early as can be. */
-    const bool eager = !product.weight_gradient && product.k_width <= SHORT_STEPS * BOX && (product.tune & 1);
-    for (uint32_t turn = 0;; turn++) {
+    const bool eager = !product.weight_gradient && product.k_width <= SHORT_STEPS * BOX;
+    for (uint32_t turn = 0;;) {
         const uint32_t next = eager ? claim() : 0;
         Tile tile = {NO_MORE, 0, 0, 0, 0};
         if (number < count)
             tile = product.weight_gradient ? gradient_tile(product, number) : row_tile(product, number);
-        const int slot = turn % TILE_SLOTS;
-        shared.taken[slot].wait(turn / TILE_SLOTS - 1);
-        for (int rank = 0; rank < CLUSTER_BLOCKS; rank++)
-            shared.posted[slot].send(rank, &shared.tiles[slot],
-                                     {tile.expert, tile.begin, tile.end, tile.m | tile.n << 16});
-        if (number >= count)
-            return;
-        if (!eager)
-            shared.wanted.wait(turn);
+        const bool solo = product.solo(tile);
+        if (!solo || tile.n % 2 == 0) {
+            const int slot = turn % TILE_SLOTS;
+            shared.taken[slot].wait(turn / TILE_SLOTS - 1);
+            for (int rank = 0; rank < CLUSTER_BLOCKS; rank++)
+                shared.posted[slot].send(rank, &shared.tiles[slot],
+                                         {tile.expert, tile.begin, tile.end, tile.m | (tile.n + rank * solo) << 16});
+            if (number >= count)
+                return;
+            if (!eager)
+                shared.wanted.wait(turn);
+            turn++;
+        }
         number = eager ? next : claim();
     }
 }
