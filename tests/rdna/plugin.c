@@ -1,4 +1,4 @@
-/* The stand-in with the two products alone, so that it builds quickly for each of RDNA's layouts. */
+/* The stand-in with the two products alone, so that it builds quickly for each RDNA layout. */
 #include "portable/kernels.h"
 #include "portable/runtime.h"
 
