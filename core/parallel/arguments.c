@@ -50,7 +50,7 @@ static moe_tensor stand_in(moe_tensor tensor) {
 /* The plain operations need at least one expert. */
 static moe_params checkable(const call *run, moe_params params) {
     moe_tensor *const stacks[] = {&params.w1, &params.b1, &params.w2, &params.b2};
-    for (size_t i = 0; !has_experts(run) && i < sizeof stacks / sizeof *stacks; i++) {
+    for (size_t i = 0; !has_experts(run) && i < sizeof params / sizeof(moe_tensor); i++) {
         moe_tensor *stack = stacks[i];
         if (!moe_present(stack) || stack->shape[0] != 0)
             continue;
@@ -175,7 +175,7 @@ moe_status take_forward(call *run, const moe_parallel_args *args) {
     const moe_tensor offsets = stand_in(moe_vector((moe_mem){0}, MOE_I32, args->experts + 1));
     moe_any_args plain = {.plan = {{sizeof plain.plan, MOE_OP_PLAN},
                                    .ids = none,
-                                   .maps = {args->counts, offsets, none}}};
+                                   .maps = {args->counts, offsets, .row_of_slot = none}}};
     return check_as(run, &plain, false);
 }
 

@@ -39,7 +39,8 @@ moe_status create_tables(moe_cluster *cluster) {
         return no_host_memory();
     int32_t *rank_of_column = (int32_t *)((char *)one_hot + offsets.rank_of_column.mem.offset);
     for (int32_t rank = 0; rank < ranks; rank++) {
-        one_hot[(int64_t)(rank + 1) * 2 * ranks + ranks + rank] = rank != link->transport.rank;
+        one_hot[(int64_t)(rank + 1) * 2 * ranks + ranks + rank] =
+            rank == link->transport.rank ? 0 : 1;
         rank_of_column[rank] = -1;
         rank_of_column[ranks + rank] = rank;
     }

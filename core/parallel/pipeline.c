@@ -128,6 +128,14 @@ static moe_status compute(call *run, const shipment *load, int at) {
     return run->work.status;
 }
 
+/* OpenCL may hold enqueued work back until there is an event for it. */
+static moe_status start_work(moe_device *device, void *stream) {
+    void *event = NULL;
+    TRY(moe_event_record(device, stream, &event));
+    moe_event_destroy(device, event);
+    return MOE_OK;
+}
+
 static moe_status run_step(call *run, const shipment *load, int at) {
     rank_link *link = &run->cluster->link;
     parcel *parcels = run->cluster->parcels;
@@ -146,8 +154,10 @@ static moe_status run_step(call *run, const shipment *load, int at) {
     if (link->transport.backend)
         TRY(link_move(link, parcels, count));
     TRY(compute(run, load, at));
-    if (!link->transport.backend)
+    if (!link->transport.backend) {
+        TRY(start_work(link->device, run->exec.stream));
         TRY(link_move(link, parcels, count));
+    }
     return follow(link->device, run->exec.stream, link->stream);
 }
 

@@ -147,6 +147,9 @@ class _Parallel(torch.autograd.Function):
         return None, None, None, *gradients.values()
 
 
+_run: Any = _Parallel.apply
+
+
 class ParallelMoE(nn.Module):
     """An `MoE` with only this rank's experts. It returns (out, this rank's load-balancing loss).
 
@@ -192,7 +195,7 @@ class ParallelMoE(nn.Module):
             raise Error(f"placement has {len(placement)} entries, expected E = {experts}")
         self.local_experts = [e for e, home in enumerate(self.placement) if home == rank]
         self.group, self.chunks = group, chunks
-        self.options = whole.options | {"top_k": whole.top_k}
+        self.options: dict[str, Any] = whole.options | {"top_k": whole.top_k}
         self.counts: Tensor | None = None
         for name in _OPERANDS[1:]:
             parameter = getattr(whole, name)
@@ -210,9 +213,7 @@ class ParallelMoE(nn.Module):
             layer = _Layer(cluster, self.placement, self.chunks, self.options)
             tokens = x.reshape(-1, x.shape[-1]).contiguous()
             operands = autocast((tokens, *(getattr(self, name) for name in _OPERANDS[1:])))
-        out, logits, counts = _Parallel.apply(
-            layer, needs_grad(operands), widened(self.bias), *operands
-        )
+        out, logits, counts = _run(layer, needs_grad(operands), widened(self.bias), *operands)
         self.counts = counts
         return out.view(x.shape), load_balancing_loss(
             logits, counts, self.options.get("score", "softmax")
