@@ -20,6 +20,7 @@ foreach(family mma tiled vector)
     COMMAND ${CMAKE_COMMAND} -DNAME=opencl_${family}_source -DOUTPUT=${family}_source.c
       "-DSOURCES=${sources}" -P ${CMAKE_CURRENT_SOURCE_DIR}/embed.cmake
     DEPENDS ${sources} embed.cmake VERBATIM)
+  set_property(GLOBAL PROPERTY MOE_OPENCL_${family}_SOURCES ${sources})
 endforeach()
 
 moe_add_plugin(moe_backend_opencl

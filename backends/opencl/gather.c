@@ -1,8 +1,11 @@
 #include "launch.h"
 
 enum {
-    WIDE_ROW = 512,  /* gives every lane a piece, so it pays to read each token once */
-    BAND_PIECES = 32 /* of every token stay in a GPU's cache until all its rows are written */
+    /* A row this wide gives every lane a piece, so it pays to read each token once. */
+    WIDE_ROW = 512,
+    /* Without the inverse map, tokens are read repeatedly. A band this narrow stays in the cache.
+     */
+    BAND_PIECES = 16
 };
 
 static bool is_even(const moe_tensor *rows) {
