@@ -15,6 +15,7 @@ sys.path.insert(0, str(TOOLS))
 from peerbench import cases, layer  # noqa: E402
 from peerbench.results import Results  # noqa: E402
 from peerbench.tables import markdown  # noqa: E402
+from peerbench.timing import TuningClock  # noqa: E402
 from peerbench.trial import WrongResultError, judge  # noqa: E402
 
 STAND_INS = {
@@ -92,6 +93,18 @@ def test_one_bad_row_is_wrong(value):
     assert judge([expected.bfloat16()], [expected]) < 0.005
     with pytest.raises(WrongResultError):
         judge([expected.index_fill(0, torch.tensor(77), value)], [expected])
+
+
+def test_a_rehearsal_decides_no_tuning():
+    class Autotuner:
+        def __init__(self):
+            self.cache = {"shape": "chosen while rehearsing"}
+
+    clock, tuner = TuningClock(), Autotuner()
+    clock.start_job(alone=True)
+    assert not tuner.cache
+    assert len(clock(list, warmup=5, rep=25, quantiles=(0.5, 0.2, 0.8))) == 3
+    assert clock.configurations == 1
 
 
 def test_the_router_gives_the_loads_asked_for():

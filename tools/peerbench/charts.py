@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from .results import COMPAT, LIBMOE, YARDSTICK, Results, Row, peers_of
+from .tables import number
 
 # Each peer keeps its colour from chart to chart. Peers that never meet may share one.
 COLOURS = {
@@ -30,17 +31,20 @@ COLOURS = {
 }
 
 
-def bars(axes: Axes, rows: list[Row], value: Callable[[Row, str], float | None]) -> None:
+def bars(
+    axes: Axes, rows: list[Row], value: Callable[[Row, str], float | None], own_scale: bool = False
+) -> None:
     """A group of labelled horizontal bars for each row."""
     place = 0.0
     centres = []
     for row in rows:
         peers = peers_of([row])
         centres.append(place + (len(peers) - 1) / 2)
-        for peer in peers:
-            length = value(row, peer) or math.nan
-            bar = axes.barh(place, length, 0.9, color=COLOURS[peer], label=peer)
-            axes.bar_label(bar, fmt="%.0f" if length >= 100 else "%.3g", padding=2, fontsize=7)
+        values = {peer: value(row, peer) or math.nan for peer in peers}
+        unit = max(values.values()) if own_scale else 1.0
+        for peer, figure in values.items():
+            bar = axes.barh(place, figure / unit, 0.9, color=COLOURS[peer], label=peer)
+            axes.bar_label(bar, [number(figure)], padding=2, fontsize=7)
             place += 1
         place += 0.8
     axes.set_yticks(centres, [row.label for row in rows])
@@ -63,8 +67,10 @@ def throughput(figure: Figure, rows: list[Row]) -> None:
 def movement(figure: Figure, rows: list[Row]) -> None:
     fit_bars(figure, rows)
     axes = figure.subplots()
-    bars(axes, rows, lambda row, peer: 1e6 * (row.seconds(peer, "call") or math.nan))
-    axes.set_xlabel("microseconds (shorter is better)")
+    bars(
+        axes, rows, lambda row, peer: 1e6 * (row.seconds(peer, "call") or math.nan), own_scale=True
+    )
+    axes.set(xticks=[], xlabel="microseconds, each group to its own scale (shorter is better)")
 
 
 def latency(figure: Figure, rows: list[Row]) -> None:

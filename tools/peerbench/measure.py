@@ -4,6 +4,7 @@ import importlib
 import importlib.metadata
 import os
 import platform
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -80,8 +81,8 @@ def still_works(device: str) -> bool:
 def version(package: str) -> str:
     try:
         return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "unknown"
+    except importlib.metadata.PackageNotFoundError:  # It runs from a checkout.
+        return getattr(sys.modules.get(package), "__version__", "unknown")
 
 
 def make_trial(case: Case, peer: Peer, module: ModuleType, device: torch.device) -> Trial:

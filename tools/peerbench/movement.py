@@ -38,8 +38,8 @@ Adapter = Callable[[Operands], Step]
 def make_operands(case: Case, device: torch.device) -> Operands:
     tokens, hidden, _, experts, top_k = case.shape
     # A shuffle of the normal quantiles has no near ties for peers to round differently.
-    ranks = torch.rand(tokens, experts, device=device).argsort()
-    logits = torch.special.ndtri((ranks + 0.5) / experts)
+    quantiles = torch.special.ndtri(torch.arange(0.5, experts) / experts).to(device)
+    logits = quantiles[torch.rand(tokens, experts, device=device).argsort()]
     weights, ids = logits.softmax(-1).topk(top_k)
     sorted_ids, order = ids.flatten().sort(stable=True)
     counts = sorted_ids.bincount(minlength=experts)
