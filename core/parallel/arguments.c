@@ -110,6 +110,8 @@ static moe_status check_layer(call *run, moe_tensor out) {
                                        checkable(run, args->params),
                                        .out = out};
     TRY(check_as(run, &plain, true));
+    EXPECT(!moe_present(&args->weights) || args->weights.rank == args->ids.rank,
+           "weights has rank %d, expected the shape of ids", args->weights.rank);
     args->routing.top_k = args->ids.rank == 2 ? (int32_t)args->ids.shape[1] : 0;
     args->activation = plain.experts.activation;
     return MOE_OK;

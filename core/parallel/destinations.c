@@ -161,7 +161,10 @@ static moe_status read_shares(call *run, int32_t *counts, size_t bytes) {
     share *sent = run->making->shares;
     const int64_t experts = run->args.experts;
     TRY(link_download(link, run->exec.stream, counts, run->counts.mem, bytes));
-    TRY(moe_poll(link->device, run->exec.stream));
+    if (moe_poll(link->device, run->exec.stream) != MOE_OK)
+        return fail(
+            MOE_INDEX_FAULT,
+            "index fault: an id is out of range, unless the fault is left from an earlier call");
     int64_t all_slots = 0;
     for (int64_t expert = 0; expert < experts; expert++) {
         sent[run->args.placement[expert]].slots += counts[expert];

@@ -73,14 +73,20 @@ static const char *spoil(rank *one, int which, moe_status *status) {
         args->ids = fresh(args->ids, 0x1p32); /* its low word is a good id */
         *status = MOE_INDEX_FAULT;
         return "rank 1: index fault";
+    case 14:
+        args->weights =
+            fresh(dense_like((moe_tensor){
+                      .dtype = MOE_F32, .rank = 3 - args->ids.rank, {moe_elements(&args->ids), 1}}),
+                  1);
+        return "rank 1: weights has";
     default: /* each of the five blocks of a training step */
-        one->takes_left = which - 13;
+        one->takes_left = which - 14;
         *status = MOE_OUT_OF_MEMORY;
         return "rank 1: the allocator is empty";
     }
 }
 
-enum { MISTAKES = 19 };
+enum { MISTAKES = 20 };
 
 START_TEST(a_mistake_on_one_rank) {
     problem task = usual(_i / MISTAKES ? BY_RAGGED_IDS : BY_IDS, _i % 2);
