@@ -59,6 +59,20 @@ def prefer_installed_sonicmoe() -> None:
         )
 
 
+@torch.no_grad()
+def select(model: Any, name: str) -> None:
+    """Switches the implementation. SonicMoE gets its default layout: gate and up interleaved."""
+    if name == "sonicmoe":
+        prefer_installed_sonicmoe()
+    model.set_experts_implementation(name)
+    for layer in model.model.layers:
+        experts, concatenated = layer.mlp.experts, name != "sonicmoe"
+        if experts.is_concatenated != concatenated:
+            halves = experts.gate_up_proj.unflatten(1, (-1, 2) if concatenated else (2, -1))
+            experts.gate_up_proj.copy_(halves.transpose(1, 2).flatten(1, 2))
+            experts.is_concatenated = concatenated
+
+
 def milliseconds(work: Callable[[], object], repeats: int) -> float:
     """The median wall time, after one run to warm up."""
     times = []
@@ -107,8 +121,8 @@ def main() -> None:
 
     @torch.no_grad()
     def logits(name: str) -> Any:
-        model.set_experts_implementation(name)
-        return model(tokens[:1, :PROMPT]).logits[0].float()
+        select(model, name)
+        return model(tokens).logits[0].float()
 
     expected = logits(DEFAULT)
     columns = ["Experts", "Step, ms", "Peak GiB"]
@@ -117,8 +131,6 @@ def main() -> None:
     print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
     for name in arguments.names:
         try:
-            if name == "sonicmoe":
-                prefer_installed_sonicmoe()
             error = ((logits(name) - expected).norm(dim=1) / expected.norm(dim=1)).median()
         except ImportError as reason:
             print(f"| {name} | not loaded: {reason} |", flush=True)
