@@ -64,8 +64,8 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
     }
     const int64_t band_units =
         units_for(launch->device, ceil_div(out.shape[0] * gathering.band_pieces, IN_FLIGHT));
-    return enqueue_as(launch, call, "gather_rows",
-                      band_units * ceil_div(row_pieces, gathering.band_pieces));
+    const int64_t bands = banded ? ceil_div(row_pieces, BAND_PIECES) : 1;
+    return enqueue_as(launch, call, "gather_rows", bands * band_units);
 }
 
 const moe_kernel opencl_gather = {"team.gather", sizeof(moe_gather_args), accepts, run};
