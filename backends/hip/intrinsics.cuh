@@ -15,6 +15,8 @@ DEVICE unsigned char *dynamic_shared() {
     return dynamic_shared_bytes;
 }
 
+DEVICE void store_streaming(uint4 *to, uint4 value) { *to = value; }
+
 /* ---- Warps: a wavefront of 32 lanes, or either half of one of 64 ---- */
 
 template <class T>
