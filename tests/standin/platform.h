@@ -28,6 +28,7 @@ gpuError_t gpu_launch(const gpu_device &device, gpuStream_t, void (*kernel)(Para
 
 inline void await_earlier_kernels() {}
 inline unsigned char *dynamic_shared() { return standin::shared_memory(); }
+inline void store_streaming(uint4 *to, uint4 value) { *to = value; }
 
 /* ---- Warps: each half of a wavefront goes its own way ---- */
 

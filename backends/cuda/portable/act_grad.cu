@@ -48,7 +48,9 @@ DEVICE float differentiate(const ActGrad<T> &call, int row, Piece piece, float s
             }
     });
 #pragma unroll
-    for (int i = 0; i < COUNT<N> && piece.has(i); i++) {
+    for (int i = 0; i < COUNT<N>; i++) {
+        if (!piece.has(i))
+            break;
         gates[i].store(call.dh[row], piece[i] * N, call.layout);
         if (call.scaled_a.data)
             Vector<T, N>::of(scaled_a[i]).store(call.scaled_a[row] + piece[i] * N);

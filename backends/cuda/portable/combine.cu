@@ -10,7 +10,7 @@ template <int N>
 constexpr int COUNT = N > 1 ? 2 : 8;
 
 template <class T, int N>
-__global__ void __launch_bounds__(TILE_THREADS) combine(Combine<T> call, Tiling tiling) {
+__global__ void __launch_bounds__(TILE_THREADS, 3) combine(Combine<T> call, Tiling tiling) {
     await_earlier_kernels();
     tiling.for_each_piece(
         [&](int token, Piece piece) { combine_piece<N, COUNT<N>, BATCH>(call, token, piece); });

@@ -56,7 +56,12 @@ DEVICE void combine_piece(const Combine<T> &call, int token, Piece piece) {
             for (int i = 0; i < COUNT * N; i++)
                 sums[i] = fmaf(weights[k], terms[k][i], sums[i]);
     }
-    Held<T, N, COUNT>::of([&](int i) { return sums[i]; }).store(call.out[token], piece);
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        if (piece.has(i))
+            Held<T, N, COUNT>::vector_of(i, [&](int j) {
+                return sums[j];
+            }).store(call.out[token] + piece[i] * N);
 }
 
 #endif

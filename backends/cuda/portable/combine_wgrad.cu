@@ -28,23 +28,16 @@ struct Dots {
 template <class T, int N>
 DEVICE void add_piece(const Dots<T> &call, int token, const int (&rows)[BATCH], Piece piece,
                       float (&sums)[BATCH]) {
-    using V = Vector<T, N>;
-    V dout[COUNT<N>], src[BATCH][COUNT<N>];
+    Held<T, N, COUNT<N>> dout, src[BATCH];
+    dout.load(call.dout[token], piece);
 #pragma unroll
-    for (int i = 0; i < COUNT<N>; i++) {
-        dout[i] = piece.has(i) ? V::load(call.dout[token] + piece[i] * N) : V();
+    for (int k = 0; k < BATCH; k++)
+        src[k].load(call.src[most(rows[k], 0)], piece, rows[k] >= 0);
 #pragma unroll
-        for (int k = 0; k < BATCH; k++)
-            src[k][i] =
-                rows[k] >= 0 && piece.has(i) ? V::load(call.src[rows[k]] + piece[i] * N) : V();
-    }
-#pragma unroll
-    for (int i = 0; i < COUNT<N>; i++)
+    for (int i = 0; i < COUNT<N> * N; i++)
 #pragma unroll
         for (int k = 0; k < BATCH; k++)
-#pragma unroll
-            for (int j = 0; j < N; j++)
-                sums[k] = fmaf(src[k][i][j], dout[i][j], sums[k]);
+            sums[k] = fmaf(src[k][i], dout[i], sums[k]);
 }
 
 template <class T, int N>
@@ -73,6 +66,7 @@ DEVICE void dot_slots(const Dots<T> &call, int token, uint32_t first, uint32_t e
     __syncthreads();
     if (threadIdx.x < BATCH && first + threadIdx.x < end) {
         float sum = 0.0f;
+#pragma unroll 1
         for (uint32_t warp = 0; warp < blockDim.x / WARP; warp++)
             sum += warp_sums[threadIdx.x][warp];
         call.dweights[first + threadIdx.x] = sum;
@@ -92,7 +86,7 @@ DEVICE void clear_unowned_slots(const Dots<T> &call) {
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(MAX_THREADS) combine_wgrad(Dots<T> call) {
+__global__ void __launch_bounds__(FILLING_THREADS, 1) combine_wgrad(Dots<T> call) {
     await_earlier_kernels();
     for (uint32_t token = blockIdx.x; token < uint32_t(call.tokens); token += gridDim.x) {
         const Span owned = call.map.slots_of(int(token), call.fault);

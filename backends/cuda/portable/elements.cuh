@@ -34,6 +34,7 @@ struct Vector {
 
     DEVICE static Vector load(const T *from) { return {*reinterpret_cast<const uint4 *>(from)}; }
     DEVICE void store(T *to) const { *reinterpret_cast<uint4 *>(to) = words; }
+    DEVICE void stream(T *to) const { store_streaming(reinterpret_cast<uint4 *>(to), words); }
 
     DEVICE static Vector of(const float (&v)[N]) {
         if constexpr (N == 4)
@@ -60,6 +61,7 @@ struct Vector<T, 1> {
 
     DEVICE static Vector load(const T *from) { return {*from}; }
     DEVICE void store(T *to) const { *to = element; }
+    DEVICE void stream(T *to) const { store(to); }
     DEVICE static Vector of(const float (&v)[1]) { return {from_float<T>(v[0])}; }
     DEVICE float operator[](int) const { return to_float(element); }
 };

@@ -10,8 +10,8 @@
 namespace {
 
 struct Source {
-    int token; /* or -1 */
-    float weight;
+    int token = -1;
+    float weight = 0.0f;
 };
 
 struct Gather {
@@ -27,7 +27,7 @@ struct Gather {
         const int slot = slot_of_row ? checked_index(slot_of_row[row], slots, fault) : row;
         const int token = checked_index(entry, tokens, fault);
         if (token < 0 || slot < 0)
-            return {-1, 0.0f};
+            return {};
         return {token, weights ? weights[slot] : 1.0f};
     }
 
@@ -41,63 +41,84 @@ struct Gather {
     }
 };
 
-/* A thread's piece of one token, in registers. */
+/* Enough loads in flight to cover the latency of memory. */
+template <int N>
+constexpr int COUNT = N > 1 ? 2 : 8;
+
+/* A thread's piece of a token, or zeros for token -1. */
 template <class T, int N>
-struct Held {
-    /* Enough loads in flight to cover the latency of memory. */
-    static constexpr int COUNT = N > 1 ? 4 : 8;
-    Vector<T, N> vectors[COUNT];
+struct TokenPiece : Held<T, N, COUNT<N>> {
+    Piece piece;
 
-    DEVICE Held(const Gather &call, int token, Piece piece) : vectors() {
-#pragma unroll
-        for (int i = 0; i < COUNT; i++)
-            if (token >= 0 && piece.has(i))
-                vectors[i] =
-                    Vector<T, N>::load(reinterpret_cast<T *>(call.src[token]) + piece[i] * N);
+    DEVICE TokenPiece(const Gather &call, int token, Piece own) : piece(own) {
+        this->load(reinterpret_cast<T *>(call.src[most(token, 0)]), piece, token >= 0);
     }
 
-    DEVICE static Vector<T, N> scaled(Vector<T, N> vector, float weight) {
-        float product[N];
+    /* STREAM keeps the maps in the cache while far more than it holds is written. */
+    template <bool STREAM>
+    DEVICE void write(const Gather &call, int row, float weight) const {
+        T *first = reinterpret_cast<T *>(call.out[row]) + piece[0] * N;
 #pragma unroll
-        for (int j = 0; j < N; j++)
-            product[j] = vector[j] * weight;
-        return Vector<T, N>::of(product);
-    }
-
-    DEVICE void store(const Gather &call, int row, float weight, Piece piece) const {
-#pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            if (!piece.has(i))
-                return;
-            Vector<T, N> vector = vectors[i];
+        for (int i = 0; i < COUNT<N>; i++) {
+            Vector<T, N> vector = this->vectors[i];
             if constexpr (sizeof(T) > 1)
                 if (call.weights)
-                    vector = scaled(vector, weight);
-            vector.store(reinterpret_cast<T *>(call.out[row]) + piece[i] * N);
+                    vector = this->vector_of(i, [&](int j) { return (*this)[j] * weight; });
+            T *at = first + i * piece.step * N;
+            if (piece.has(i))
+                STREAM ? vector.stream(at) : vector.store(at);
         }
     }
 };
+
+/* A warp's stores of single elements cost twice as much if they straddle sectors of memory. So its
+ * piece moves on to where they do not, and the piece at the row's start also takes what that skips.
+ */
+template <class T, int N, bool STREAM>
+DEVICE void copy_row(const Gather &call, int row, Source source, Piece piece) {
+    const auto address = reinterpret_cast<uintptr_t>(call.out[row]);
+    const auto ahead = N > 1 || piece.step < WARP ? 0 : uint32_t(-address / sizeof(T) % WARP);
+    const auto copy = [&](Piece part) {
+        TokenPiece<T, N>(call, source.token, part).template write<STREAM>(call, row, source.weight);
+    };
+    copy({piece.first + ahead, piece.step, piece.end});
+    if constexpr (N == 1)
+        if (piece.first < ahead)
+            copy({piece.first, WARP, least(piece.first + 1, piece.end)});
+}
 
 template <class T, int N>
 __global__ void __launch_bounds__(TILE_THREADS) gather_by_row(Gather call, Tiling tiling) {
     await_earlier_kernels();
     tiling.for_each_piece([&](int row, Piece piece) {
-        const Source source = call.source_of(row);
-        Held<T, N>(call, source.token, piece).store(call, row, source.weight, piece);
+        copy_row<T, N, false>(call, row, call.source_of(row), piece);
     });
 }
 
+/* Each lane offers a row and its source. Calls copy(row, source) in all lanes for those `wanted`.
+ */
+template <class Copy>
+DEVICE void for_each_offer(bool wanted, int row, Source source, Copy copy) {
+    for (uint32_t left = warp_ballot(wanted); left; left &= left - 1) {
+        const int lane = __ffs(left) - 1;
+        copy(shuffle(row, lane), Source{shuffle(source.token, lane), shuffle(source.weight, lane)});
+    }
+}
+
+/* Rows that are not aligned need different pieces of the token, which they get from the cache. */
 template <class T, int N>
 DEVICE void spread_token(const Gather &call, int token, Piece piece) {
-    const Held<T, N> held(call, token, piece);
+    const TokenPiece<T, N> held(call, N > 1 ? token : -1, piece);
     const Span owned = call.inverse.slots_of(token, call.fault);
-    for (int64_t first = owned.begin; first < owned.end; first += WARP) {
-        const int row = first + lane_id() < owned.end ? call.inverse.rows[first + lane_id()] : -1;
-        const Source source = row >= 0 && row < call.rows ? call.source_of(row) : Source{-1, 0.0f};
-        for (uint32_t left = warp_ballot(source.token == token); left; left &= left - 1) {
-            const int lane = __ffs(left) - 1;
-            held.store(call, shuffle(row, lane), shuffle(source.weight, lane), piece);
-        }
+    for (uint32_t first = owned.begin, end = owned.end; first < end; first += WARP) {
+        const int own = first + lane_id() < end ? call.inverse.rows[first + lane_id()] : -1;
+        const Source source = own >= 0 && own < call.rows ? call.source_of(own) : Source();
+        for_each_offer(source.token == token, own, source, [&](int row, Source from) {
+            if constexpr (N > 1)
+                held.template write<true>(call, row, from.weight);
+            else
+                copy_row<T, N, true>(call, row, from, piece);
+        });
     }
 }
 
@@ -105,14 +126,11 @@ DEVICE void spread_token(const Gather &call, int token, Piece piece) {
 template <class T, int N>
 DEVICE void copy_missed_rows(const Gather &call, int64_t first, int count, Piece piece) {
     const bool looks = lane_id() < count && first + lane_id() < call.rows;
-    const int row = int(first + lane_id());
-    const Source source = looks ? call.source_of(row) : Source{-1, 0.0f};
-    const bool missed = looks && (source.token < 0 || !call.inverse_reaches(source.token, row));
-    for (uint32_t left = warp_ballot(missed); left; left &= left - 1) {
-        const int lane = __ffs(left) - 1;
-        Held<T, N>(call, shuffle(source.token, lane), piece)
-            .store(call, int(first + lane), shuffle(source.weight, lane), piece);
-    }
+    const auto own = int(first + lane_id());
+    const Source source = looks ? call.source_of(own) : Source();
+    const bool missed = looks && (source.token < 0 || !call.inverse_reaches(source.token, own));
+    for_each_offer(missed, own, source,
+                   [&](int row, Source from) { copy_row<T, N, true>(call, row, from, piece); });
 }
 
 /* A task is one token and an equal share of the rows. */
@@ -120,7 +138,7 @@ template <class T, int N>
 __global__ void __launch_bounds__(TILE_THREADS)
     gather_by_token(Gather call, Tiling tiling, int rows_per_task) {
     await_earlier_kernels();
-    tiling.for_each_piece([&](int task, Piece piece) {
+    tiling.for_each_warp_piece([&](int task, Piece piece) {
         if (task < call.tokens)
             spread_token<T, N>(call, task, piece);
         copy_missed_rows<T, N>(call, int64_t(task) * rows_per_task, rows_per_task, piece);
@@ -149,12 +167,12 @@ struct Job {
             int(args.out.shape[0]),       device_of(launch).fault};
         const int64_t vectors = row_bytes(args) / int64_t(sizeof(T) * N);
         if (!by_token) {
-            const Tiling tiling(call.rows, vectors, Held<T, N>::COUNT);
+            const Tiling tiling(call.rows, vectors, COUNT<N>);
             return enqueue(launch, gather_by_row<T, N>, tiling.grid(), TILE_THREADS, 0, call,
                            tiling);
         }
         const int64_t tasks = most(args.src.shape[0], ceil_div(args.out.shape[0], WARP));
-        const Tiling tiling(tasks, vectors, Held<T, N>::COUNT, WARP);
+        const Tiling tiling(tasks, vectors, COUNT<N>, WARP);
         return enqueue(launch, gather_by_token<T, N>, tiling.grid(), TILE_THREADS, 0, call, tiling,
                        int(ceil_div(args.out.shape[0], tasks)));
     }

@@ -4,6 +4,10 @@
 
 #include "runtime.h"
 
+/* __launch_bounds__(FILLING_THREADS, 1) leaves registers for this many threads on a processor, in
+ * blocks of any size. Bounds that count several blocks mean other things on other platforms. */
+constexpr int FILLING_THREADS = 1024;
+
 template <class T>
 struct Tag {
     using type = T;

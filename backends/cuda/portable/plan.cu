@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(PLAN_THREADS) plan_count(Plan plan) {
 /* After plan_count, this starts only once the ids are ready, since that kernel has waited for them.
  * So the first tile is sorted while the counting goes on. */
 template <int STEPS>
-__global__ void __launch_bounds__(PLAN_THREADS, 2) plan_place(Plan plan) {
+__global__ void __launch_bounds__(FILLING_THREADS, 1) plan_place(Plan plan) {
     if (!plan.table)
         await_earlier_kernels();
     plan_block<STEPS>(plan, [&] {

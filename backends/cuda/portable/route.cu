@@ -12,7 +12,8 @@ constexpr int SORTED_WARPS = 4, SORTED_THREADS = SORTED_WARPS * WARP;
 using LargestRouter = SortedRouter<32, 32>;
 
 template <class Sorted>
-__global__ void __launch_bounds__(SORTED_THREADS, Sorted::MIN_BLOCKS) route_sorted(RouteCall call) {
+__global__ void __launch_bounds__(FILLING_THREADS * 16 / Sorted::KEYS, 1)
+    route_sorted(RouteCall call) {
     __shared__ typename Sorted::Memory memory[SORTED_WARPS];
     await_earlier_kernels();
     const uint32_t token = (blockIdx.x * blockDim.x + threadIdx.x) / (WARP / Sorted::TOKENS);
@@ -24,7 +25,7 @@ __global__ void __launch_bounds__(TILE_THREADS, 3) route_by_warp(RouteCall call,
     await_earlier_kernels();
     tiling.for_each_row([&](int token, bool exists) {
         if (exists)
-            call.route(token);
+            call.route<true>(token);
     });
 }
 

@@ -53,6 +53,17 @@ struct GroupKey {
             return key_of(value_of(first) + value_of(second));
         return first;
     }
+
+    /* Whether the group is among the best, where the token's lanes, from `first_lane` on, have
+     * every group in turn, each in 1 << `shift` of them. */
+    DEVICE bool is_kept(int first_lane, int shift, const moe_routing &routing) {
+        const Candidate own = {across(1 << shift, routing), (lane_id() - first_lane) >> shift};
+        int better = 0;
+        for (int other = 0; other < routing.groups; other++)
+            better +=
+                Candidate{shuffle(own.key, first_lane + (other << shift)), other}.ranks_above(own);
+        return better < routing.keep_groups;
+    }
 };
 
 /* The keys of a token's experts and groups. The warp goes through the groups in rounds: each takes
@@ -66,28 +77,84 @@ struct Keys {
     DEVICE int lanes() const { return 1 << router.group_shift; }
     DEVICE int first_group() const { return lane_id() >> router.group_shift; }
 
+    DEVICE LogitBatch experts_of(int group) const {
+        return {group * router.group_size + (lane_id() & (lanes() - 1)), lanes(),
+                least((group + 1) * router.group_size, router.experts)};
+    }
+
+    /* From the logits of some experts. */
+    template <int N>
+    DEVICE void make_keys(LogitBatch experts, float (&values)[N], uint32_t (&keys)[N]) const {
+        if (!router.ranks_logits()) {
+            float bias[N] = {};
+            if (router.bias)
+                get_runs<1>(router.bias, experts, 0.0f, bias);
+            scores.to_keys(values, bias);
+        }
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            const uint32_t key = key_of(values[i]);
+            keys[i] = experts.has(i) ? key : NO_KEY;
+        }
+    }
+
+    /* Whether `count` registers a lane hold all the keys, and one holds the chosen ids. */
+    DEVICE bool fit(int count) const {
+        return !router.routing.replay && router.routing.groups <= WARP &&
+               router.routing.top_k <= WARP && router.group_size <= count * lanes();
+    }
+
+    /* Works out the scores, and returns to lane k the id of slot k, or -1. */
+    template <int N>
+    DEVICE int choose_held() {
+        const moe_routing &routing = router.routing;
+        const LogitBatch experts = experts_of(first_group());
+        float values[N];
+        uint32_t keys[N];
+        experts.load(logit, values);
+        if (router.needs_all_scores())
+            scores = scores_of(routing.score, WARP, [&](auto visit) { visit(values); });
+        make_keys(experts, values, keys);
+        if (routing.keep_groups < routing.groups) {
+            GroupKey group;
+#pragma unroll
+            for (uint32_t key : keys)
+                group.add(key);
+            const bool kept = group.is_kept(0, router.group_shift, routing);
+#pragma unroll
+            for (uint32_t &key : keys)
+                key = kept ? key : NO_KEY;
+        }
+        return select_held(routing.top_k, keys, [&](int i) { return experts.start(i); });
+    }
+
+    DEVICE void find_scores() {
+        if (router.needs_all_scores())
+            scores = scores_of(router.routing.score, WARP, [&](auto visit) {
+                LogitBatch{lane_id(), WARP, router.experts}.onwards([&](LogitBatch batch) {
+                    float logits[LogitBatch::RUNS];
+                    batch.load(logit, logits);
+                    visit(logits);
+                });
+            });
+    }
+
     template <class Visit>
-    DEVICE void for_each_expert(int group, Visit visit) const {
-        const int end = least((group + 1) * router.group_size, router.experts);
-        const int first = group * router.group_size + (lane_id() & (lanes() - 1));
-        LogitBatch{first, lanes(), end}.onwards([&](LogitBatch batch) {
-            float keys[LogitBatch::RUNS];
-            batch.load(logit, keys);
-            if (!router.ranks_logits()) {
-                float bias[LogitBatch::RUNS] = {};
-                if (router.bias)
-                    get_runs<1>(router.bias, batch, 0.0f, bias);
-                scores.to_keys(keys, bias);
-            }
+    DEVICE void for_each_expert(LogitBatch experts, Visit visit) const {
+        experts.onwards([&](LogitBatch batch) {
+            float values[LogitBatch::RUNS];
+            uint32_t keys[LogitBatch::RUNS];
+            batch.load(logit, values);
+            make_keys(batch, values, keys);
 #pragma unroll
             for (int i = 0; i < LogitBatch::RUNS; i++)
-                visit(Candidate{batch(i) < 0 ? NO_KEY : key_of(keys[i]), batch(i)});
+                visit(Candidate{keys[i], batch.start(i)});
         });
     }
 
     DEVICE uint32_t group_key(int group) const {
         GroupKey key;
-        for_each_expert(group, [&](Candidate expert) { key.add(expert.key); });
+        for_each_expert(experts_of(group), [&](Candidate expert) { key.add(expert.key); });
         return key.across(lanes(), router.routing);
     }
 
@@ -96,14 +163,17 @@ struct Keys {
     DEVICE void choose(Take take) const {
         const moe_routing &routing = router.routing;
         const bool drops_groups = routing.keep_groups < routing.groups;
-        const int per_round = WARP >> router.group_shift;
         /* The first round is mostly the only one, so its keys are kept. */
-        const uint32_t first_key = drops_groups ? group_key(first_group()) : NO_KEY;
+        uint32_t first_key = drops_groups ? UNKNOWN_KEY : NO_KEY;
         const auto for_each_group = [&](auto visit) {
 #pragma unroll 1
-            for (int done = 0; done < routing.groups; done += per_round) {
+            for (int done = 0; done < routing.groups; done += WARP >> router.group_shift) {
                 const int group = done + first_group();
-                visit(Candidate{drops_groups && done > 0 ? group_key(group) : first_key, group});
+                const uint32_t key = drops_groups && (done > 0 || first_key == UNKNOWN_KEY)
+                                         ? group_key(group)
+                                         : first_key;
+                first_key = done > 0 ? first_key : key;
+                visit(Candidate{key, group});
             }
         };
         Candidate last_kept = {NO_KEY, INT32_MAX};
@@ -112,7 +182,7 @@ struct Keys {
         const auto for_each_kept_expert = [&](auto visit) {
             for_each_group([&](Candidate group) {
                 if (!last_kept.ranks_above(group))
-                    for_each_expert(group.id, visit);
+                    for_each_expert(experts_of(group.id), visit);
             });
         };
         select_best(routing.top_k, for_each_kept_expert, take);
@@ -126,38 +196,39 @@ struct Route {
 
 /* Routes the token whose logits are logit(expert) and whose slots start at `first_slot`. Lane k
  * returns its slot k. With K up to 32 that may be all the caller needs, and it may pass null for
- * the weights, and for the ids unless they are replayed. */
-template <class Logits>
+ * the weights, and for the ids unless they are replayed. Without HOLD it is slower for
+ * up to 512 experts, and half the code. */
+template <bool HOLD = true, class Logits>
 DEVICE Route route_token(const Router &router, Logits logit, AnyInts ids, float *weights,
                          int first_slot) {
     const moe_routing &routing = router.routing;
-    Scores scores = {routing.score, 0.0f, 1.0f};
-    if (router.needs_all_scores())
-        scores = scores_of(routing.score, WARP, [&](auto visit) {
-            LogitBatch{lane_id(), WARP, router.experts}.onwards([&](LogitBatch batch) {
-                float logits[LogitBatch::RUNS];
-                batch.load(logit, logits);
-                visit(logits);
-            });
-        });
+    Keys<Logits> keys = {router, logit, {routing.score, 0.0f, 1.0f}};
+    Scores &scores = keys.scores;
 
     /* Slots past the 32nd are read back from memory, by the lane that wrote them. */
     const auto stored_id = [&](int k) {
         return checked_id(ids.get(first_slot + k), router.experts, router.fault);
     };
     int id = -1;
-    if (!routing.replay) {
-        Keys<Logits>{router, logit, scores}.choose([&](int place, int chosen) {
-            if (place == lane_id())
-                id = chosen;
-            if (place >= WARP && place % WARP == lane_id())
-                ids.set(first_slot + place, chosen);
-        });
-        if (ids.data && id >= 0)
-            ids.set(first_slot + lane_id(), id);
-    } else if (lane_id() < routing.top_k) {
-        id = stored_id(lane_id());
+    if (HOLD && keys.fit(4)) {
+        id = keys.template choose_held<4>();
+    } else if (HOLD && keys.fit(8)) {
+        id = keys.template choose_held<8>();
+    } else if (HOLD && keys.fit(16)) {
+        id = keys.template choose_held<16>();
+    } else {
+        keys.find_scores();
+        if (!routing.replay)
+            keys.choose([&](int place, int chosen) {
+                id = place == lane_id() ? chosen : id;
+                if (place >= WARP && place % WARP == lane_id())
+                    ids.set(first_slot + place, chosen);
+            });
+        else if (lane_id() < routing.top_k)
+            id = stored_id(lane_id());
     }
+    if (!routing.replay && ids.data && id >= 0)
+        ids.set(first_slot + lane_id(), id);
 
     const float chosen_logit = id < 0 ? 0.0f : logit(id);
     if (!router.needs_all_scores())
@@ -189,9 +260,10 @@ struct RouteCall {
     float *weights;
     int tokens;
 
+    template <bool HOLD>
     DEVICE Route route(int token) const {
-        return route_token(router, TokenLogits{logits, token}, ids, weights,
-                           token * router.routing.top_k);
+        return route_token<HOLD>(router, TokenLogits{logits, token}, ids, weights,
+                                 token * router.routing.top_k);
     }
 };
 

@@ -38,17 +38,16 @@ DEVICE void sort_keys(uint32_t *keys) {
 
 /* Out of line, so that its registers are not taken from the usual path. */
 static __device__ __attribute__((noinline)) void route_doubtful(RouteCall call, int token) {
-    call.route(token);
+    call.route<false>(token);
 }
 
 /* One lane's part in routing a token that LANES lanes share, with HELD keys each. As in
  * route_token, a lane's experts all belong to one group. */
 template <int LANES, int HELD>
 struct SortedRouter {
+    static constexpr int KEYS = HELD;
     static constexpr int TOKENS = WARP / LANES; /* in a warp */
     static constexpr uint32_t ID_BITS = LANES * HELD - 1;
-
-    static constexpr int MIN_BLOCKS = 128 / HELD; /* of four warps, for the register budget */
 
     /* A warp's shared memory. Lists end in NO_KEY, which can win the two rounds past the K-th. */
     struct Memory {
@@ -90,21 +89,14 @@ struct SortedRouter {
     }
 
     DEVICE void drop_groups(float (&values)[HELD]) const {
-        const moe_routing &routing = call.router.routing;
         GroupKey group;
 #pragma unroll
         for (int i = 0; i < HELD; i++)
             group.add(run_start(i / LOGIT_RUN) < 0 ? NO_KEY : key_of(values[i]));
-        const Candidate own = {group.across(1 << group_shift, routing), lane >> group_shift};
-        int better = 0;
-#pragma unroll 4
-        for (int other = 0; other < routing.groups; other++) {
-            const uint32_t key = shuffle(own.key, lane_id() - lane + (other << group_shift));
-            better += Candidate{key, other}.ranks_above(own);
-        }
+        const bool kept = group.is_kept(lane_id() - lane, group_shift, call.router.routing);
 #pragma unroll
         for (int i = 0; i < HELD; i++)
-            values[i] = better < routing.keep_groups ? values[i] : -INFINITY;
+            values[i] = kept ? values[i] : -INFINITY;
     }
 
     /* Leaves the best K + 2 keys in best(), and returns whether packing lost any bit. */
@@ -123,7 +115,7 @@ struct SortedRouter {
 
         const uint32_t *rest = &memory.lists[2][lane_id()];
         uint32_t head = keys[0], next = keys[1], *place = best();
-#pragma unroll 2
+#pragma unroll 1
         for (int round = top_k() + 2; round > 0; round--, place++) {
             uint32_t winner = LANES == WARP ? warp_max(head) : head;
 #pragma unroll

@@ -24,14 +24,15 @@ inline bool runs_aligned(const moe_tensor &tensor) {
     return !moe_present(&tensor) || rows_aligned(tensor, LOGIT_RUN * moe_dtype_bytes(tensor.dtype));
 }
 
-/* What a lane loads before it uses any: four runs, `step` apart, while they start below `end`. */
+/* What a lane loads before it uses any: runs that are `step` apart, while they start below `end`.
+ */
 struct LogitBatch {
     static constexpr int RUNS = 4;
     int first, step, end;
 
-    DEVICE int operator()(int run) const {
-        return first + run * step < end ? first + run * step : -1;
-    }
+    DEVICE int start(int run) const { return first + run * step; }
+    DEVICE bool has(int run) const { return start(run) < end; }
+    DEVICE int operator()(int run) const { return has(run) ? start(run) : -1; }
 
     /* Calls visit(batch) for this batch and those that follow it. */
     template <class Visit>
@@ -42,14 +43,17 @@ struct LogitBatch {
     }
 
     /* Runs of one logit, from any function of the expert. Absent ones are -inf. */
-    template <class Logits>
-    DEVICE void load(Logits logit, float (&values)[RUNS]) const {
+    template <class Logits, int N>
+    DEVICE void load(Logits logit, float (&values)[N]) const {
 #pragma unroll
-        for (int i = 0; i < RUNS; i++)
-            values[i] = (*this)(i) < 0 ? -INFINITY : logit((*this)(i));
+        for (int i = 0; i < N; i++) {
+            const float nearest = logit(least(start(i), end - 1));
+            values[i] = has(i) ? nearest : -INFINITY;
+        }
     }
 
-    DEVICE void load(TokenLogits logit, float (&values)[RUNS]) const {
+    template <int N>
+    DEVICE void load(TokenLogits logit, float (&values)[N]) const {
         logit.logits.get_runs<1>(logit.token, *this, -INFINITY, values);
     }
 };

@@ -15,7 +15,10 @@ DEVICE uint32_t ordered_bits(float value) {
 /* The keys that no number has. */
 constexpr uint32_t NO_KEY = 0, NAN_KEY = 1, UNKNOWN_KEY = ~0u;
 
-DEVICE uint32_t key_of(float value) { return value != value ? NAN_KEY : ordered_bits(value); }
+DEVICE uint32_t key_of(float value) {
+    const uint32_t bits = ordered_bits(value);
+    return value != value ? NAN_KEY : bits;
+}
 
 DEVICE float value_of(uint32_t key) {
     return __uint_as_float(key & 0x80000000u ? key ^ 0x80000000u : ~key);
@@ -25,8 +28,10 @@ struct Candidate {
     uint32_t key;
     int id;
 
+    /* By key, and then by the lower id. */
     DEVICE bool ranks_above(Candidate other) const {
-        return key > other.key || (key == other.key && id < other.id);
+        return (uint64_t(key) << 32 | uint32_t(other.id)) >
+               (uint64_t(other.key) << 32 | uint32_t(id));
     }
 };
 
@@ -66,6 +71,7 @@ DEVICE Candidate select_best(int count, Scan scan, Take take) {
         scan([&](Candidate candidate) {
             list.offer({last.ranks_above(candidate) ? candidate.key : NO_KEY, candidate.id});
         });
+#pragma unroll 1
         for (; place < count; place++) {
             const Candidate mine = list.best[0];
             const uint32_t key = warp_max(mine.key);
@@ -78,6 +84,30 @@ DEVICE Candidate select_best(int count, Scan scan, Take take) {
         }
     }
     return last;
+}
+
+/* The same in less time, for N candidates a lane that lie in registers: keys[i] with the id
+ * id_of(i), which ascends. Lane k returns the id at place k, and `count` is at most 32. */
+template <int N, class Id>
+DEVICE int select_held(int count, uint32_t (&keys)[N], Id id_of) {
+    uint32_t chosen = 0; /* ids are inverted, so that the lowest is the largest */
+#pragma unroll 1
+    for (int place = 0; place < count; place++) {
+        uint32_t key = NO_KEY, id = 0;
+#pragma unroll
+        for (uint32_t held : keys)
+            key = most(key, held);
+        const uint32_t best = warp_max(key);
+#pragma unroll
+        for (int i = N - 1; i >= 0; i--)
+            id = keys[i] == key ? ~uint32_t(id_of(i)) : id;
+        id = warp_max(key == best ? id : 0);
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            keys[i] = id == ~uint32_t(id_of(i)) ? NO_KEY : keys[i];
+        chosen = place == lane_id() ? id : chosen;
+    }
+    return int(~chosen);
 }
 
 #endif

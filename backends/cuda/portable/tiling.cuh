@@ -22,12 +22,42 @@ inline int shift_for(int64_t count, int low, int high) {
     return shift;
 }
 
-/* One thread's vectors of a row: first, first + step, and so on, while they are below `end`. */
+/* One thread's vectors of a row: first, first + step, and so on, where they are below `end`. */
 struct Piece {
     uint32_t first, step, end;
 
     DEVICE int64_t operator[](int i) const { return first + i * step; }
     DEVICE bool has(int i) const { return first + i * step < end; }
+};
+
+/* A piece of a row, in registers. */
+template <class T, int N, int COUNT>
+struct Held {
+    Vector<T, N> vectors[COUNT];
+
+    /* Zeros past the row's end, and throughout unless it is `present`. */
+    DEVICE void load(const T *row, Piece piece, bool present = true) {
+        const T *first = row + piece[0] * N;
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            const T *at = first + i * piece.step * N;
+            vectors[i] = {};
+            if (present & piece.has(i))
+                vectors[i] = Vector<T, N>::load(at);
+        }
+    }
+
+    DEVICE float operator[](int element) const { return vectors[element / N][element % N]; }
+
+    /* Vector i of a piece whose elements are value(0), value(1) and so on. */
+    template <class Value>
+    DEVICE static Vector<T, N> vector_of(int i, Value value) {
+        float values[N];
+#pragma unroll
+        for (int j = 0; j < N; j++)
+            values[j] = value(i * N + j);
+        return Vector<T, N>::of(values);
+    }
 };
 
 struct Tiling {
@@ -72,6 +102,16 @@ struct Tiling {
         for_each_row([&](int row, bool exists) {
             for (uint32_t at = blockIdx.y * width; exists && at < end; at += gridDim.y * width)
                 body(row, Piece{at + lane(), uint32_t(lanes()), end});
+        });
+    }
+
+    /* The same with 32 lanes or more on a row, each warp's vectors being consecutive. */
+    template <class Body>
+    DEVICE void for_each_warp_piece(Body body) const {
+        for_each_piece([&](int row, Piece piece) {
+            const uint32_t first = piece.first + (lane() - lane_id()) * (per_thread - 1);
+            if (first - lane_id() < piece.end)
+                body(row, Piece{first, WARP, piece.end});
         });
     }
 };
