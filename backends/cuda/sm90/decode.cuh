@@ -2,8 +2,9 @@
  *
  *   1. Every block routes all the tokens and sorts their slots, for itself.
  *   2. Up: the units of w1 are dealt out evenly. A unit is 8 columns of a for one expert.
- *   3. The blocks wait until a is whole. Meanwhile L2 fetches the start of w2.
- *   4. Down: a block owns some columns of out, for all experts, so it can combine them in slot order.
+ *   3. The blocks wait until a is whole.
+ *   4. Down: a block owns some columns of out, for all experts, so it can combine them in slot
+ * order.
  *
  * Shares of step 2 go by ticket, and a block goes on only when none is left. So it never waits for
  * a block that has not started, however little of the GPU is free. */
@@ -14,16 +15,9 @@
 #include "portable/route.cuh"
 #include "skinny.cuh"
 
-#ifndef DW
-#define DW 8
-#define DR 192
-#endif
-#ifdef STAMPS
-#define STAMP(i) if (threadIdx.x == 0 && blockIdx.x == 1) { uint64_t t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)::"memory"); ((uint64_t *)call.counters)[8 + i] = t; }
-#else
-#define STAMP(i)
-#endif
-constexpr int DECODE_WARPS = DW, DECODE_THREADS = DECODE_WARPS * WARP;
+/* With these, the logits' kernel fits beside this one, which can then start early. */
+constexpr int DECODE_REGISTERS = 192;
+constexpr int DECODE_WARPS = 8, DECODE_THREADS = DECODE_WARPS * WARP;
 constexpr int SLOT_BITS = 9, MOST_SLOTS = 1 << SLOT_BITS;
 
 struct Stack {
@@ -52,7 +46,6 @@ struct Decode {
     uint2 *counters; /* the tickets taken, and the shares done */
     int block_units; /* a block owns this many times 16 columns of out */
     uint32_t *fault;
-    int tune;
 };
 
 struct DecodeShared {
@@ -60,8 +53,8 @@ struct DecodeShared {
     alignas(16) uint32_t keys[MOST_SLOTS]; /* by slot: the local expert, above the slot itself */
     uint32_t sorted[MOST_SLOTS];
     float weights[MOST_SLOTS];
-    int16_t rows[MOST_SLOTS]; /* by slot: its place in `sorted`, or -1 */
-    uint8_t tokens[MOST_SLOTS]; /* by row */
+    int16_t rows[MOST_SLOTS];       /* by slot: its place in `sorted`, or -1 */
+    uint8_t tokens[MOST_SLOTS];     /* by row */
     int16_t starts[MOST_SLOTS + 1]; /* of the groups: runs of up to UNIT_ROWS rows of one expert */
     uint32_t leaders[MOST_SLOTS / WARP];
     int groups;
@@ -89,12 +82,27 @@ struct Decoder {
 
     DEVICE void add_logits() const {
         const int size = call.tokens * call.experts;
-        for (int at = int(threadIdx.x); at < size; at += DECODE_THREADS) {
-            float sum = 0;
-#pragma unroll 4
-            for (int run = 0; run < call.logit_runs; run++)
-                sum += call.logit_parts[run * size + at];
-            floats()[at] = sum;
+        constexpr int AT_ONCE = 4;
+        for (int first = int(threadIdx.x); first < size; first += AT_ONCE * DECODE_THREADS) {
+            float sums[AT_ONCE] = {};
+#pragma unroll 1
+            for (int base = 0; base < call.logit_runs; base += AT_ONCE) {
+                float parts[AT_ONCE * AT_ONCE];
+#pragma unroll
+                for (int i = 0; i < AT_ONCE * AT_ONCE; i++) {
+                    const int run = base + i / AT_ONCE, at = first + i % AT_ONCE * DECODE_THREADS;
+                    parts[i] = run < call.logit_runs && at < size
+                                   ? call.logit_parts[run * size + at]
+                                   : 0.0f;
+                }
+#pragma unroll
+                for (int i = 0; i < AT_ONCE * AT_ONCE; i++)
+                    sums[i % AT_ONCE] += parts[i];
+            }
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++)
+                if (first + i * DECODE_THREADS < size)
+                    floats()[first + i * DECODE_THREADS] = sums[i];
         }
         __syncthreads();
     }
@@ -108,8 +116,9 @@ struct Decoder {
         for (int token = warp_id(); token < call.tokens; token += DECODE_WARPS) {
             const float *logits = floats() + token * call.experts;
             const Route route = route_token(
-                call.router, [&](int expert) { return logits[expert]; }, touches_ids ? call.ids : AnyInts{},
-                reports() ? call.weights : nullptr, token * call.top_k);
+                call.router, [&](int expert) { return logits[expert]; },
+                touches_ids ? call.ids : AnyInts{}, reports() ? call.weights : nullptr,
+                token * call.top_k);
             if (lane_id() < call.top_k)
                 set_slot(token * call.top_k + lane_id(), route.id, route.weight);
             if (reports() && call.logits.data)
@@ -160,18 +169,20 @@ struct Decoder {
         for (int word = warp_id(); word < words; word += DECODE_WARPS) {
             const int row = word * WARP + lane_id();
             const uint32_t expert = row < slots() ? expert_of(row) : 0;
-            const bool leads =
-                row < slots() && (row == 0 || expert_of(row - 1) != expert ||
-                                  (row >= UNIT_ROWS && expert != NO_EXPERT && expert_of(row - UNIT_ROWS) == expert &&
-                                   (row - first_row(expert)) % UNIT_ROWS == 0));
+            const bool leads = row < slots() && (row == 0 || expert_of(row - 1) != expert ||
+                                                 (row >= UNIT_ROWS && expert != NO_EXPERT &&
+                                                  expert_of(row - UNIT_ROWS) == expert &&
+                                                  (row - first_row(expert)) % UNIT_ROWS == 0));
             shared.leaders[word] = warp_ballot(leads);
         }
         __syncthreads();
         for (int word = warp_id(); word < words; word += DECODE_WARPS) {
-            const int before = __reduce_add_sync(~0u, lane_id() < word ? __popc(shared.leaders[lane_id()]) : 0);
+            const int before =
+                __reduce_add_sync(~0u, lane_id() < word ? __popc(shared.leaders[lane_id()]) : 0);
             const uint32_t leaders = shared.leaders[word];
             if (leaders >> lane_id() & 1)
-                shared.starts[before + __popc(leaders & earlier_lanes())] = int16_t(word * WARP + lane_id());
+                shared.starts[before + __popc(leaders & earlier_lanes())] =
+                    int16_t(word * WARP + lane_id());
             if (word == words - 1 && lane_id() == 0) {
                 shared.starts[before + __popc(leaders)] = int16_t(slots());
                 shared.groups = before + __popc(leaders) - (expert_of(slots() - 1) == NO_EXPERT);
@@ -211,47 +222,42 @@ struct Decoder {
 
     DEVICE void up(uint32_t share) const {
         const int unit_columns = gated() ? OCTET : UNIT_WEIGHT_ROWS;
-        const uint32_t group_units = ceil_div(call.width, unit_columns), units = group_units * shared.groups;
+        const uint32_t group_units = ceil_div(call.width, unit_columns),
+                       units = group_units * shared.groups;
         const uint32_t each = units / gridDim.x, more = units % gridDim.x;
         const uint32_t first = share * each + least(share, more);
         for_each_unit<DECODE_WARPS>(
             int(each + (share < more)), {0, call.hidden}, shared.cut_sums,
             [&](int number) {
                 const int group = int((first + number) / group_units), row = shared.starts[group];
-                const int column = int((first + number) % group_units) * unit_columns + lane_id() / 4;
+                const int column =
+                    int((first + number) % group_units) * unit_columns + lane_id() / 4;
                 const int2 columns = h_columns(column);
                 return Unit<T>{weight_row(call.w1, row, columns.x),
-                               gated() || columns.y < call.width ? weight_row(call.w1, row, columns.y) : nullptr,
+                               gated() || columns.y < call.width
+                                   ? weight_row(call.w1, row, columns.y)
+                                   : nullptr,
                                row, shared.starts[group + 1] - row, column};
             },
             [&](int row) { return reinterpret_cast<const T *>(call.x[shared.tokens[row]]); },
-            [&](const Unit<T> &unit, int row, float low, float high) { activate(unit, row, low, high); });
+            [&](const Unit<T> &unit, int row, float low, float high) {
+                activate(unit, row, low, high);
+            });
     }
 
     DEVICE int block_columns() const { return call.block_units * UNIT_WEIGHT_ROWS; }
     DEVICE int first_column() const { return int(blockIdx.x) * block_columns(); }
-    DEVICE int own_columns() const { return most(least(call.hidden - first_column(), block_columns()), 0); }
+    DEVICE int own_columns() const {
+        return most(least(call.hidden - first_column(), block_columns()), 0);
+    }
     DEVICE int own_units() const { return ceil_div(own_columns(), UNIT_WEIGHT_ROWS); }
 
     DEVICE Unit<T> down_unit(int number) const {
         const int group = number / own_units(), row = shared.starts[group];
         const int column = number % own_units() * UNIT_WEIGHT_ROWS + lane_id() / 4;
         const T *low = weight_row(call.w2, row, first_column() + column);
-        return {low, column + OCTET < own_columns() ? low + OCTET * call.w2.row_stride : nullptr, row,
-                shared.starts[group + 1] - row, column};
-    }
-
-    /* Asks L2 for the start of what this warp will read of w2. */
-    DEVICE void prefetch_down() const {
-        const UnitPlan<DECODE_WARPS> plan(own_units() * shared.groups);
-        int2 run = {0, call.width};
-        const int number = plan.turns() ? plan.piece(0, run) : -1;
-        const int length = least(run.y - run.x, BATCH * (call.tune & 7));
-        if (number < 0 || length <= 0 || lane_id() % 4 > 1)
-            return;
-        const Unit<T> unit = down_unit(number);
-        if (const T *row = lane_id() % 4 ? unit.high : unit.low)
-            prefetch_bytes(row + run.x, length * int(sizeof(T)));
+        return {low, column + OCTET < own_columns() ? low + OCTET * call.w2.row_stride : nullptr,
+                row, shared.starts[group + 1] - row, column};
     }
 
     DEVICE void down() const {
@@ -270,13 +276,15 @@ struct Decoder {
         for (int at = int(threadIdx.x); at < call.tokens * own_columns(); at += DECODE_THREADS) {
             const int token = at / own_columns(), column = at % own_columns();
             float sum = 0;
-#pragma unroll 4
+#pragma unroll 8
             for (int slot = token * call.top_k; slot < (token + 1) * call.top_k; slot++) {
                 const int row = shared.rows[slot];
-                if (row < 0)
-                    continue;
-                const float bias = call.b2.data ? to_float(T{call.b2[expert_of(row)][first_column() + column]}) : 0.0f;
-                sum = fmaf(shared.weights[slot], floats()[row * block_columns() + column] + bias, sum);
+                const float y = floats()[most(row, 0) * block_columns() + column];
+                const float bias =
+                    call.b2.data && row >= 0
+                        ? to_float(T{call.b2[expert_of(row)][first_column() + column]})
+                        : 0.0f;
+                sum = row < 0 ? sum : fmaf(shared.weights[slot], y + bias, sum);
             }
             call.out[token][first_column() + column] = from_float<T>(sum).bits;
         }
@@ -288,27 +296,21 @@ struct Decoder {
     }
 
     DEVICE void run() const {
-        STAMP(0)
         constexpr int CLERK = DECODE_THREADS - 1; /* in the warp that routes the fewest tokens */
         const uint32_t ticket = threadIdx.x == CLERK ? atomicAdd(&call.counters->x, 1) : 0;
         if (call.logit_parts) {
             add_logits();
-            STAMP(1)
             route();
         } else {
             read_routes();
         }
         if (threadIdx.x == CLERK)
             shared.ticket = ticket;
-        STAMP(2)
         sort();
         find_groups();
-        STAMP(3)
 
         for (uint32_t share = shared.ticket; share < gridDim.x; share = shared.ticket) {
             up(share);
-            STAMP(4)
-            prefetch_down();
             __syncthreads();
             if (threadIdx.x == CLERK) {
                 const uint32_t next = atomicAdd(&call.counters->x, 1);
@@ -322,11 +324,8 @@ struct Decoder {
         if (threadIdx.x == CLERK)
             await_count(&call.counters->y, gridDim.x);
         __syncthreads();
-        STAMP(5)
         down();
-        STAMP(6)
         combine();
-        STAMP(7)
     }
 };
 

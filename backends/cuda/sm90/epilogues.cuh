@@ -38,11 +38,14 @@ struct Epilogue {
     const Product &product;
     Shared &shared;
     int warp; /* within the warpgroup */
-    uint32_t received = 0; /* a bit for each team: the parity of the parts that it has handed over */
+    uint32_t received =
+        0; /* a bit for each team: the parity of the parts that it has handed over */
 
     DEVICE static int thread() { return int(threadIdx.x % EPILOGUE_THREADS); }
     DEVICE bool gated() const { return product.activation.gate_layout != MOE_GATE_NONE; }
-    DEVICE bool interleaved() const { return product.activation.gate_layout == MOE_GATE_INTERLEAVED; }
+    DEVICE bool interleaved() const {
+        return product.activation.gate_layout == MOE_GATE_INTERLEAVED;
+    }
 
     /* The up chunk of an activation without a gate. */
     DEVICE static uint4 ones() {
@@ -59,12 +62,11 @@ struct Epilogue {
     DEVICE void store(const Tile &tile, Part part, int team) const {
         for (int box = 0; box < product.boxes(tile); box++) {
             const int column = product.column(tile, box);
-            int3 at = ragged_box(column, part.first, part.count);
+            int4 at = ragged_box(column, part.first, part.count);
             if (product.weight_gradient)
-                at = product.transpose ? make_int3(part.first, column, tile.expert)
-                                       : make_int3(column, part.first, tile.expert);
-            store_box(product.c_maps[product.half(box)], at, shared_address(&shared.c[team][box]),
-                      product.tune & 16 ? EVICT_FIRST : EVICT_NORMAL);
+                at = product.transpose ? stack_box(part.first, column, tile.expert)
+                                       : stack_box(column, part.first, tile.expert);
+            store_box(product.c_maps[product.half(box)], at, shared_address(&shared.c[team][box]));
         }
     }
 
@@ -89,15 +91,17 @@ struct Epilogue {
 #pragma unroll
             for (int i = 0; i < ROWS_AT_ONCE; i++) {
                 h[i].first = staged(team, top + i * row_step, first);
-                h[i].second = INTERLEAVED || gated() ? staged(team, top + i * row_step, second) : ones();
+                h[i].second =
+                    INTERLEAVED || gated() ? staged(team, top + i * row_step, second) : ones();
             }
 #pragma unroll
             for (int i = 0; i < ROWS_AT_ONCE; i++, a_row += row_step * product.a.stride) {
                 float a[CHUNK];
 #pragma unroll
                 for (int j = 0; j < CHUNK; j++)
-                    a[j] = activation.value(h[i].template at<T>(INTERLEAVED ? 2 * j : j),
-                                            h[i].template at<T>(INTERLEAVED ? 2 * j + 1 : j + CHUNK));
+                    a[j] =
+                        activation.value(h[i].template at<T>(INTERLEAVED ? 2 * j : j),
+                                         h[i].template at<T>(INTERLEAVED ? 2 * j + 1 : j + CHUNK));
                 store_if(top + i * row_step < part.count, a_row, Chunk::of(a).words);
             }
         }
@@ -121,10 +125,12 @@ struct Epilogue {
             prefetch_bytes(h + product.width, bytes);
     }
 
-    /* A warp takes 16 rows, four at a time, while the next four rows of h load. There is one warp to
-     * a scheduler and nothing hides its stalls, so the loop has no branch and little addressing. */
+    /* A warp takes 16 rows, four at a time, while the next four rows of h load. There is one warp
+     * to a scheduler and nothing hides its stalls, so the loop has no branch and little addressing.
+     */
     template <bool INTERLEAVED, class Function>
-    DEVICE void deactivate(const Tile &tile, Part part, int team, const Function &activation) const {
+    DEVICE void deactivate(const Tile &tile, Part part, int team,
+                           const Function &activation) const {
         constexpr int WARP_ROWS = BOX / EPILOGUE_WARPS, BATCH = 4;
         const int lane = lane_id(), top = warp * WARP_ROWS;
         const int rows = least(part.count - top, WARP_ROWS), first_row = part.first + top;
@@ -142,7 +148,8 @@ struct Epilogue {
 #pragma unroll
             for (int i = 0; i < BATCH; i++, h_row += product.h.stride) {
                 load_if(base + i < first_rows, next[i].first, h_row);
-                load_if(base + i < second_rows, next[i].second, h_row + (INTERLEAVED ? CHUNK : place.y));
+                load_if(base + i < second_rows, next[i].second,
+                        h_row + (INTERLEAVED ? CHUNK : place.y));
             }
         };
 #pragma unroll
@@ -158,7 +165,8 @@ struct Epilogue {
             fetch(base + BATCH);
             float dots[BATCH];
 #pragma unroll
-            for (int i = 0; i < BATCH; i++, dh_row += product.dh.stride, a_row += product.a.stride) {
+            for (int i = 0; i < BATCH;
+                 i++, dh_row += product.dh.stride, a_row += product.a.stride) {
                 const int row = base + i;
                 const Chunk da = {staged(team, top + row, lane)};
                 const float scale = shuffle(scales, row);
@@ -166,8 +174,8 @@ struct Epilogue {
 #pragma unroll
                 for (int j = 0; j < CHUNK; j++) {
                     const int g = INTERLEAVED ? 2 * j : j, u = INTERLEAVED ? g + 1 : g + CHUNK;
-                    const ActivationGradient at =
-                        activation.gradient(h[i].template at<T>(g), h[i].template at<T>(u), scale * da[j]);
+                    const ActivationGradient at = activation.gradient(
+                        h[i].template at<T>(g), h[i].template at<T>(u), scale * da[j]);
                     dot = fmaf(da[j], at.a, dot);
                     a[j] = scale * at.a;
                     dh[g / CHUNK][g % CHUNK] = at.dg;
@@ -175,7 +183,8 @@ struct Epilogue {
                 }
                 dots[i] = inside ? dot : 0.0f;
                 store_if(row < first_rows, dh_row, Chunk::of(dh[0]).words);
-                store_if(row < second_rows, dh_row + (INTERLEAVED ? CHUNK : place.y), Chunk::of(dh[1]).words);
+                store_if(row < second_rows, dh_row + (INTERLEAVED ? CHUNK : place.y),
+                         Chunk::of(dh[1]).words);
                 store_if(row < a_rows, a_row, Chunk::of(a).words);
             }
             const float dot = sums_of_four(dots);
@@ -191,7 +200,8 @@ struct Epilogue {
             const bool upper = lane_id() & bit;
             return (upper ? high : low) + shuffle_xor(upper ? low : high, bit);
         };
-        return warp_sum(trade(trade(values[0], values[2], 16), trade(values[1], values[3], 16), 8), 8);
+        return warp_sum(trade(trade(values[0], values[2], 16), trade(values[1], values[3], 16), 8),
+                        8);
     }
 
     DEVICE void apply_activation(const Tile &tile, Part part, int team) const {
@@ -206,25 +216,30 @@ struct Epilogue {
                 deactivate<false>(tile, part, team, activation);
         };
         const moe_activation &options = product.activation;
-        if (options.function == MOE_SILU && options.alpha == 1 && options.beta == 0 && isinf(options.limit))
+        if (options.function == MOE_SILU && options.alpha == 1 && options.beta == 0 &&
+            isinf(options.limit))
             apply(PlainSwiglu());
         else
             with_activation<true>(options, apply);
     }
 
-    /* Calls write(address, sum) on a round of unrounded sums, with lanes along C's contiguous axis. */
+    /* Calls write(address, sum) on a round of unrounded sums, with lanes along C's contiguous axis.
+     */
     template <class Element, class Write>
     DEVICE void for_each_wide(const Tile &tile, Part part, int team, int box, Write write) const {
         const float *c = reinterpret_cast<const float *>(&shared.c[team]);
         const int column = product.column(tile, box);
-        const int columns = least(product.n_width - column, least(product.boxes(tile) - box, WIDE_BOXES) * BOX);
+        const int columns =
+            least(product.n_width - column, least(product.boxes(tile) - box, WIDE_BOXES) * BOX);
         const int64_t stride = product.wide.stride;
-        Element *to = static_cast<Element *>(product.wide.data) + (product.weight_gradient ? tile.expert : tile.m) * product.wide_stride;
+        Element *to = static_cast<Element *>(product.wide.data) +
+                      (product.weight_gradient ? tile.expert : tile.m) * product.wide_stride;
         if (product.transpose) {
             const int m = thread() % BOX;
             to += column * stride + part.first + m;
 #pragma unroll 8
-            for (int n = thread() / BOX; n < (m < part.count ? columns : 0); n += EPILOGUE_THREADS / BOX)
+            for (int n = thread() / BOX; n < (m < part.count ? columns : 0);
+                 n += EPILOGUE_THREADS / BOX)
                 write(to + n * stride, c[wide_place(m, n)]);
         } else {
             to += part.first * stride + column + thread();
@@ -242,7 +257,8 @@ struct Epilogue {
         else if (tile.begin == tile.end)
             return;
         else if (product.wide.dtype == MOE_F32)
-            for_each_wide<float>(tile, part, team, box, [](float *to, float sum) { add_to_global(to, sum); });
+            for_each_wide<float>(tile, part, team, box,
+                                 [](float *to, float sum) { add_to_global(to, sum); });
         else
             for_each_wide<T>(tile, part, team, box,
                              [](T *to, float sum) { *to = from_float<T>(to_float(*to) + sum); });
@@ -256,7 +272,9 @@ struct Epilogue {
             const Part part(product, tile, team);
             if (part.count == 0)
                 continue;
-            while (product.rider_tokens && !warp_ballot(shared.staged[team].ended(received >> team)) && ride<T>(product, shared)) {
+            while (product.rider_tokens &&
+                   !warp_ballot(shared.staged[team].ended(received >> team)) &&
+                   ride<T>(product, shared)) {
             }
             shared.staged[team].wait(received >> team);
             received ^= 1 << team;

@@ -36,8 +36,8 @@ DEVICE void init_barriers(const Product &product, Shared &shared) {
 }
 
 template <class T>
-static __global__ __cluster_dims__(CLUSTER_BLOCKS) __launch_bounds__(GEMM_THREADS, 1) void grouped_gemm(
-    const __grid_constant__ Product product) {
+static __global__ __cluster_dims__(CLUSTER_BLOCKS)
+    __launch_bounds__(GEMM_THREADS, 1) void grouped_gemm(const __grid_constant__ Product product) {
     extern __shared__ Box shared_boxes[];
     Shared &shared = *reinterpret_cast<Shared *>(shared_boxes);
     const int warp = shuffle(warp_id(), 0), warpgroup = warp / TEAM_WARPS;
@@ -79,8 +79,8 @@ static __global__ __cluster_dims__(CLUSTER_BLOCKS) __launch_bounds__(GEMM_THREAD
     sync_cluster();
 }
 
-static __global__ void add_runs(AnyFloats c, const float *runs, int run_count, int size, int columns,
-                                bool accumulate) {
+static __global__ void add_runs(AnyFloats c, const float *runs, int run_count, int size,
+                                int columns, bool accumulate) {
     await_earlier_kernels();
     const int at = int(blockIdx.x * blockDim.x + threadIdx.x);
     if (at >= size)
@@ -92,7 +92,8 @@ static __global__ void add_runs(AnyFloats c, const float *runs, int run_count, i
     c.set(at / columns, at % columns, sum);
 }
 
-static moe_status enqueue_tiles(const moe_launch *launch, Product &product, int32_t dtype, Groups groups) {
+static moe_status enqueue_tiles(const moe_launch *launch, Product &product, int32_t dtype,
+                                Groups groups) {
     product.fault = device_of(launch).fault;
     int64_t tiles = int64_t(product.m_tiles) * product.n_tiles * product.runs;
     if (groups.offsets) {
@@ -106,17 +107,12 @@ static moe_status enqueue_tiles(const moe_launch *launch, Product &product, int3
     }
     const int64_t most_clusters = device_of(launch).processors / CLUSTER_BLOCKS;
     const int64_t clusters = product.rider_tokens ? most_clusters : least(tiles, most_clusters);
-    return enqueue(launch, 
-#ifdef ONLY_BF16
-grouped_gemm<bf16>,
-#else
-dtype == MOE_BF16 ? grouped_gemm<bf16> : grouped_gemm<f16>,
-#endif
-
+    return enqueue(launch, dtype == MOE_BF16 ? grouped_gemm<bf16> : grouped_gemm<f16>,
                    unsigned(clusters * CLUSTER_BLOCKS), GEMM_THREADS, sizeof(Shared), product);
 }
 
-moe_status enqueue_product(const moe_launch *launch, Product &product, int32_t dtype, Groups groups) {
+moe_status enqueue_product(const moe_launch *launch, Product &product, int32_t dtype,
+                           Groups groups) {
     if (product.runs == 1)
         return enqueue_tiles(launch, product, dtype, groups);
 
@@ -124,7 +120,8 @@ moe_status enqueue_product(const moe_launch *launch, Product &product, int32_t d
     const AnyFloats c = product.wide;
     const bool accumulate = product.accumulate;
     const int m_width = product.weight_gradient ? product.m_width : product.rows;
-    const int size = m_width * product.n_width, columns = product.transpose ? m_width : product.n_width;
+    const int size = m_width * product.n_width,
+              columns = product.transpose ? m_width : product.n_width;
     product.wide = {moe_address(launch->scratch), columns, MOE_F32};
     product.wide_stride = size;
     product.accumulate = false;
@@ -132,5 +129,6 @@ moe_status enqueue_product(const moe_launch *launch, Product &product, int32_t d
     if (status != MOE_OK)
         return status;
     return enqueue(launch, add_runs, ceil_div(size, THREADS), THREADS, 0, c,
-                   static_cast<const float *>(product.wide.data), product.runs, size, columns, accumulate);
+                   static_cast<const float *>(product.wide.data), product.runs, size, columns,
+                   accumulate);
 }

@@ -2,8 +2,6 @@
 #ifndef MOE_SM90_GEMM_SETUP_CUH
 #define MOE_SM90_GEMM_SETUP_CUH
 
-#include <stdlib.h>
-
 #include "kernels.h"
 #include "tensor_map.cuh"
 
@@ -16,14 +14,16 @@ inline int clusters_of(const void *device) { return device_of(device).processors
 inline bool countable(int64_t rows, int64_t experts, int64_t m_width, int64_t n_width) {
     constexpr int64_t MOST_WIDTH = int64_t(BOX) << 15, MOST_ROWS = INT32_MAX - BAND_TILES * TILE_M;
     return rows > 0 && rows <= MOST_ROWS && m_width <= MOST_WIDTH && n_width <= MOST_WIDTH &&
-           (rows / TILE_M + (experts + 2) * ceil_div(m_width, TILE_M)) * ceil_div(n_width, BOX) < INT32_MAX;
+           (rows / TILE_M + (experts + 2) * ceil_div(m_width, TILE_M)) * ceil_div(n_width, BOX) <
+               INT32_MAX;
 }
 
 /* Whether x, read through `index` if there is one, can be the A operand. */
 inline bool loadable(const moe_tensor &x, const moe_tensor &index) {
     if (!is_16_bit(x) || x.shape[0] == 0 || !mappable(x))
         return false;
-    return !moe_present(&index) || (x.shape[1] % CHUNK == 0 && x.stride[0] * ELEMENT_BYTES <= UINT32_MAX);
+    return !moe_present(&index) ||
+           (x.shape[1] % CHUNK == 0 && x.stride[0] * ELEMENT_BYTES <= UINT32_MAX);
 }
 
 inline void set_a(Product &product, MapMaker &maps, const moe_tensor &x, const moe_tensor &index) {
@@ -46,7 +46,6 @@ inline void cut_n(Product &product, int64_t tiles_along_m, int clusters) {
     product.n_tiles = ceil_div(units, tile_units);
     product.n_boxes = units * unit;
     product.tile_boxes = ceil_div(units, product.n_tiles) * unit;
-    product.tune = getenv("TUNE") ? atoi(getenv("TUNE")) : 0;
 }
 
 /* A dense product with a long k and few tiles, such as a router's, cuts k into runs to occupy the

@@ -6,7 +6,7 @@
 #include "schedule.cuh"
 
 /* The coordinates of one step of an operand whose k runs along the tile's rows. */
-DEVICE int3 step_of_rows(const Tile &tile, int column, int step) {
+DEVICE int4 step_of_rows(const Tile &tile, int column, int step) {
     const int row = tile.begin + step * BOX;
     return ragged_box(column, row, least(tile.end - row, BOX));
 }
@@ -25,12 +25,12 @@ DEVICE void load_b(const Product &product, Shared &shared) {
                 if (product.weight_gradient)
                     return step_of_rows(tile, column, step);
                 const int k = product.k_of(tile, step);
-                return product.b_major == K_MAJOR ? make_int3(k, column, tile.expert)
-                                                  : make_int3(column, k, tile.expert);
+                return product.b_major == K_MAJOR ? stack_box(k, column, tile.expert)
+                                                  : stack_box(column, k, tile.expert);
             };
             Barrier &loaded = shared.loaded[clock % A_STAGES];
             const uint32_t to = shared_address(&shared.b[stage]);
-            const int3 at[] = {place(cluster_rank()), place(cluster_rank() + CLUSTER_BLOCKS)};
+            const int4 at[] = {place(cluster_rank()), place(cluster_rank() + CLUSTER_BLOCKS)};
             shared.await_room(clock, B_STAGES);
             if (elect_one()) {
                 loaded.arrive_expecting(boxes * BOX_BYTES);
@@ -58,23 +58,27 @@ DEVICE void load_a(const Product &product, Shared &shared, int team) {
 #pragma unroll 1
         for (int step = 0; step < steps; step++, clock++) {
             Barrier &loaded = shared.loaded[clock % A_STAGES];
-            const int3 at = product.weight_gradient ? step_of_rows(tile, part.first, step)
-                                                    : ragged_box(product.k_of(tile, step), part.first, part.count);
+            const int4 at = product.weight_gradient
+                                ? step_of_rows(tile, part.first, step)
+                                : ragged_box(product.k_of(tile, step), part.first, part.count);
             shared.await_room(clock, A_STAGES);
             if (elect_one()) {
                 loaded.arrive_expecting(part.count ? BOX_BYTES : 0);
                 if (part.count)
-                    load_box(shared_address(&shared.a[clock % A_STAGES][team]), product.a_map, at, loaded);
+                    load_box(shared_address(&shared.a[clock % A_STAGES][team]), product.a_map, at,
+                             loaded);
             }
         }
     });
 }
 
 /* The copy engine cannot gather, so two warps do: eight lanes a row, four rows at a time. A warp
- * issues slowly beside the tensor cores, so the loops spend as few instructions a copy as they can. */
+ * issues slowly beside the tensor cores, so the loops spend as few instructions a copy as they can.
+ */
 struct RowGather {
     static constexpr int ROW_LANES = BOX / CHUNK, ROWS_AT_ONCE = WARP / ROW_LANES;
-    static constexpr int WARP_COPIES = WARP / ROWS_AT_ONCE; /* for as many rows as there are lanes */
+    static constexpr int WARP_COPIES =
+        WARP / ROWS_AT_ONCE; /* for as many rows as there are lanes */
 
     const Product &product;
     Shared &shared;
@@ -94,7 +98,9 @@ struct RowGather {
         return row + lane_id() < end ? product.index[row + lane_id()] : -1;
     }
 
-    DEVICE int checked(int source) const { return checked_index(source, product.source_rows, product.fault); }
+    DEVICE int checked(int source) const {
+        return checked_index(source, product.source_rows, product.fault);
+    }
 
     /* The source of a lane's `i`th copy. */
     DEVICE static int dealt(int sources, int i) {
@@ -104,7 +110,8 @@ struct RowGather {
     /* A column of the source's first row. Behind a shuffle, the compiler cannot take this sum apart
      * and redo it in every copy. */
     DEVICE const char *top_of(int column) const {
-        const uint64_t top = reinterpret_cast<uint64_t>(product.source + column * int(sizeof(uint16_t)));
+        const uint64_t top =
+            reinterpret_cast<uint64_t>(product.source + column * int(sizeof(uint16_t)));
         return reinterpret_cast<const char *>(shuffle(top, lane_id()));
     }
 
@@ -124,50 +131,41 @@ struct RowGather {
     DEVICE void along_m(const Tile &tile) {
         const Part part(product, tile, warp);
         const int steps = product.steps(tile);
-        /* Rows past the end repeat the last one: their sums are not stored. */
-        const auto source_of = [&](int row) {
-            return steps && part.count ? product.index[part.first + least(row, part.count - 1)] : -1;
-        };
-        const int low = source_of(lane_id()), high = source_of(lane_id() + WARP);
-        const char *top = top_of(chunk() * CHUNK);
-        const int halves[] = {checked(low), checked(high)};
-        int step = 0;
-        /* With no zeros to write, a copy is one instruction: the steps are offsets in it. */
-        if (warp_ballot(halves[0] < 0 || halves[1] < 0) == 0) {
-            constexpr int RUN = 4;
-            const char *from[2 * WARP_COPIES];
-#pragma unroll
-            for (int i = 0; i < 2 * WARP_COPIES; i++)
-                from[i] = below(top, dealt(halves[i / WARP_COPIES], i % WARP_COPIES));
+        if (part.count == 0 || steps == 0) {
 #pragma unroll 1
-            for (; (step + RUN) * BOX <= product.k_width; step += RUN) {
-#pragma unroll
-                for (int ahead = 0; ahead < RUN; ahead++)
-                    fill([&](uint32_t boxes) {
-#pragma unroll
-                        for (int i = 0; i < 2 * WARP_COPIES; i++)
-                            copy_16(boxes + warp * BOX_BYTES + place(i), from[i] + ahead * BOX_ROW_BYTES, false);
-                    });
-#pragma unroll
-                for (const char *&row : from)
-                    row += RUN * BOX_ROW_BYTES;
-            }
+            for (int step = 0; step < steps; step++)
+                fill([](uint32_t) {});
+            return;
         }
-        int sources[2 * WARP_COPIES];
+        const int end = part.first + part.count;
+        const int low = fetch(part.first, end), high = fetch(part.first + WARP, end);
+        const int halves[] = {checked(low), checked(high)};
+        const char *top = top_of(chunk() * CHUNK), *from[2 * WARP_COPIES];
+        uint32_t absent = 0; /* a bit for each copy */
 #pragma unroll
-        for (int i = 0; i < 2 * WARP_COPIES; i++)
-            sources[i] = dealt(halves[i / WARP_COPIES], i % WARP_COPIES);
+        for (int i = 0; i < 2 * WARP_COPIES; i++) {
+            const int source = dealt(halves[i / WARP_COPIES], i % WARP_COPIES);
+            from[i] = below(top, source);
+            absent |= uint32_t(source < 0) << i;
+        }
+        /* Within a run, the step is an offset in the instruction. */
+        constexpr int RUN = 4;
 #pragma unroll 1
-        for (; step < steps; step++)
-            fill([&](uint32_t boxes) {
-                const int column = step * BOX + chunk() * CHUNK;
-                if (part.count == 0)
-                    return;
+        for (int step = 0; step < steps; step += RUN) {
 #pragma unroll
-                for (int i = 0; i < 2 * WARP_COPIES; i++)
-                    copy_16(boxes + warp * BOX_BYTES + place(i), below(top + step * BOX_ROW_BYTES, sources[i]),
-                            sources[i] < 0 || column >= product.k_width);
-            });
+            for (int ahead = 0; ahead < RUN && step + ahead < steps; ahead++)
+                fill([&](uint32_t boxes) {
+                    const uint32_t zeros =
+                        (step + ahead) * BOX + chunk() * CHUNK < product.k_width ? absent : ~0u;
+#pragma unroll
+                    for (int i = 0; i < 2 * WARP_COPIES; i++)
+                        copy_16(boxes + warp * BOX_BYTES + place(i),
+                                from[i] + ahead * BOX_ROW_BYTES, zeros & 1u << i);
+                });
+#pragma unroll
+            for (const char *&row : from)
+                asm("add.u64 %0, %0, %1;" : "+l"(row) : "n"(RUN * BOX_ROW_BYTES)); /* kept apart */
+        }
     }
 
     /* A weight gradient. Each warp fills half the rows of both teams' boxes. Every step has other
@@ -194,13 +192,16 @@ struct RowGather {
 #pragma unroll
                     for (int i = 0; i < WARP_COPIES; i++)
                         copy_16(boxes + team * BOX_BYTES + warp * WARP * BOX_ROW_BYTES + place(i),
-                                below(top, sources[i]) + team * TEAM_COLUMNS * sizeof(uint16_t), sources[i] < 0);
+                                below(top, sources[i]) + team * TEAM_COLUMNS * sizeof(uint16_t),
+                                sources[i] & INT32_MIN);
                 }
             });
         }
     }
 
-    DEVICE void operator()(const Tile &tile) { product.weight_gradient ? along_k(tile) : along_m(tile); }
+    DEVICE void operator()(const Tile &tile) {
+        product.weight_gradient ? along_k(tile) : along_m(tile);
+    }
 };
 
 #endif

@@ -17,14 +17,17 @@ DEVICE uint32_t slice_offset(int slice) {
     const int lane = lane_id(), warp = warp_id() % TEAM_WARPS;
     if (MAJOR == K_MAJOR)
         return box_offset(16 * warp + lane % 16, lane / 16) ^ (slice * 32);
-    return box_offset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2) + slice * 16 * BOX_ROW_BYTES;
+    return box_offset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2) +
+           slice * 16 * BOX_ROW_BYTES;
 }
 
 /* Unrounded sums fill the staging boxes twice as fast, so they go in two rounds. Their places are
  * swizzled to spread rows and columns alike over the banks. */
 constexpr int WIDE_BOXES = TILE_BOXES / 2;
 
-DEVICE int wide_place(int m, int n) { return m * WIDE_BOXES * BOX + (n ^ ((m & 3) << 3 | (m & 12) >> 1)); }
+DEVICE int wide_place(int m, int n) {
+    return m * WIDE_BOXES * BOX + (n ^ ((m & 3) << 3 | (m & 12) >> 1));
+}
 
 template <class T>
 struct Team {
@@ -34,9 +37,10 @@ struct Team {
     uint32_t consumed = in_block(shared.consumed[0].address(), lane_id() % CLUSTER_BLOCKS);
     uint32_t clock = 0, b_stage = 0, handed = 0;
 
-    /* Takes a step: waits for its operands, calls multiply(a, b) on their descriptors, and gives the
-     * stage back. The teams issue by turns, so that one keeps the tensor cores busy while the other
-     * waits for its results or stages them. Waiting within the step frees the stage soonest. */
+    /* Takes a step: waits for its operands, calls multiply(a, b) on their descriptors, and gives
+     * the stage back. The teams issue by turns, so that one keeps the tensor cores busy while the
+     * other waits for its results or stages them. Waiting within the step frees the stage soonest.
+     */
     template <class Multiply>
     DEVICE void take_step(Multiply multiply) {
         const uint32_t a_stage = clock % A_STAGES;
@@ -81,7 +85,8 @@ struct Team {
         for (int box = 0; box < BOXES; box++) {
             const int column = product.column(tile, box) + 2 * lane_id();
             const uint16_t *row = product.bias[tile.expert] + product.half(box) * product.n_width;
-            pairs[box] = column < product.n_width ? *reinterpret_cast<const uint32_t *>(row + column) : 0;
+            pairs[box] =
+                column < product.n_width ? *reinterpret_cast<const uint32_t *>(row + column) : 0;
         }
     }
 
@@ -107,7 +112,7 @@ struct Team {
 #pragma unroll
             for (int chunk = 0; chunk < BOX_CHUNKS; chunk += 2) {
                 const float *s = &sums[4 * (box * BOX_CHUNKS + chunk)];
-                const uint32_t offset = slice_offset<TRANSPOSE ? MN_MAJOR : K_MAJOR>(chunk / 2);
+                const uint32_t offset = slice_offset < TRANSPOSE ? MN_MAJOR : K_MAJOR > (chunk / 2);
                 store_matrices<TRANSPOSE>(c + box * BOX_BYTES + offset,
                                           {pack_pair<T>(s[0], s[1]), pack_pair<T>(s[2], s[3]),
                                            pack_pair<T>(s[4], s[5]), pack_pair<T>(s[6], s[7])});
@@ -131,7 +136,8 @@ struct Team {
 
     DEVICE void stage_zeros() const {
         uint4 *c = reinterpret_cast<uint4 *>(&shared.c[team]);
-        for (uint32_t i = threadIdx.x % TEAM_THREADS; i < sizeof shared.c[0] / sizeof *c; i += TEAM_THREADS)
+        for (uint32_t i = threadIdx.x % TEAM_THREADS; i < sizeof shared.c[0] / sizeof *c;
+             i += TEAM_THREADS)
             c[i] = {};
     }
 

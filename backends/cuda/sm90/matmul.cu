@@ -15,11 +15,13 @@ struct RowProduct {
     bool acceptable(const void *device) const {
         return is_hopper(device) && loadable(x, index) && mappable(as_stored(w)) &&
                countable(rows, experts(), 1, w.shape[1]) &&
-               (!moe_present(&bias) || (rows_aligned(bias, sizeof(uint32_t)) && w.shape[1] % 2 == 0));
+               (!moe_present(&bias) ||
+                (rows_aligned(bias, sizeof(uint32_t)) && w.shape[1] % 2 == 0));
     }
 
     int64_t scratch_bytes() const {
-        return runs > 1 ? runs * rows * w.shape[1] * int64_t(sizeof(float)) : schedule_bytes(offsets, rows / TILE_M + experts() + 2);
+        return runs > 1 ? runs * rows * w.shape[1] * int64_t(sizeof(float))
+                        : schedule_bytes(offsets, rows / TILE_M + experts() + 2);
     }
 
     Product cut(const void *device) const {
@@ -31,7 +33,8 @@ struct RowProduct {
         product.runs = runs;
         product.run_steps = ceil_div(ceil_div(product.k_width, BOX), runs);
         product.m_tiles = int(ceil_div(rows, TILE_M));
-        cut_n(product, most<int64_t>(product.m_tiles * runs, least(rows, experts()) / 2), clusters_of(device));
+        cut_n(product, most<int64_t>(product.m_tiles * runs, least(rows, experts()) / 2),
+              clusters_of(device));
         return product;
     }
 
@@ -60,8 +63,15 @@ bool chunked(const moe_tensor &tensor) { return mappable(tensor) && tensor.shape
 
 RowProduct operands(const void *device, const moe_matmul_args &args) {
     const int64_t rows = args.out.shape[0];
-    const bool cuts = args.out.dtype == MOE_F32 && !moe_present(&args.offsets) && !moe_present(&args.index);
-    return {args.x, args.index, args.offsets, args.w, args.bias, rows, false,
+    const bool cuts =
+        args.out.dtype == MOE_F32 && !moe_present(&args.offsets) && !moe_present(&args.index);
+    return {args.x,
+            args.index,
+            args.offsets,
+            args.w,
+            args.bias,
+            rows,
+            false,
             cuts ? runs_of(rows, args.w.shape[1], args.w.shape[2], clusters_of(device)) : 1};
 }
 
@@ -74,20 +84,26 @@ int64_t accepts_matmul(void *device, const moe_op *op) {
 
 moe_status run_matmul(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_matmul_args>(op);
-    return operands(launch->device, args).run(launch, !args.skip_unowned, [&](Product &product, MapMaker &maps) {
-        product.stores = args.out.dtype != MOE_F32;
-        if (product.stores)
-            product.c_maps[0] = maps.ragged(args.out);
-        else
-            set_wide(product, args.out, false);
-    });
+    return operands(launch->device, args)
+        .run(launch, !args.skip_unowned, [&](Product &product, MapMaker &maps) {
+            product.stores = args.out.dtype != MOE_F32;
+            if (product.stores)
+                product.c_maps[0] = maps.ragged(args.out);
+            else
+                set_wide(product, args.out, false);
+        });
 }
 
 /* ---- matmul_act ---- */
 
 RowProduct operands(const moe_matmul_act_args &args) {
-    return {args.x,    args.index,      args.offsets, args.w,
-            args.bias, args.a.shape[0], args.activation.gate_layout == MOE_GATE_CONCATENATED};
+    return {args.x,
+            args.index,
+            args.offsets,
+            args.w,
+            args.bias,
+            args.a.shape[0],
+            args.activation.gate_layout == MOE_GATE_CONCATENATED};
 }
 
 int64_t accepts_matmul_act(void *device, const moe_op *op) {
@@ -113,7 +129,8 @@ moe_status run_matmul_act(const moe_launch *launch, const moe_op *op) {
     });
 }
 
-/* ---- matmul_act_grad: each tile along n leaves its part of dscale, for a second kernel to add ---- */
+/* ---- matmul_act_grad: each tile along n leaves its part of dscale, for a second kernel to add
+ * ---- */
 
 RowProduct operands(const moe_matmul_act_grad_args &args) {
     static const moe_tensor no_bias = {};
@@ -123,10 +140,11 @@ RowProduct operands(const moe_matmul_act_grad_args &args) {
 int64_t accepts_matmul_act_grad(void *device, const moe_op *op) {
     const auto &args = args_of<moe_matmul_act_grad_args>(op);
     const RowProduct rows = operands(args);
-    if (!rows.acceptable(device) || args.w.shape[1] % CHUNK || !chunked(args.h) || !chunked(args.dh) ||
-        !chunked(args.scaled_a))
+    if (!rows.acceptable(device) || args.w.shape[1] % CHUNK || !chunked(args.h) ||
+        !chunked(args.dh) || !chunked(args.scaled_a))
         return MOE_DECLINE;
-    return rows.scratch_bytes() + rows.cut(device).n_tiles * moe_elements(&args.dscale) * int64_t(sizeof(float));
+    return rows.scratch_bytes() +
+           rows.cut(device).n_tiles * moe_elements(&args.dscale) * int64_t(sizeof(float));
 }
 
 __global__ void add_parts(float *dscale, const float *parts, int part_count, int rows,
@@ -148,7 +166,9 @@ moe_status run_matmul_act_grad(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_matmul_act_grad_args>(op);
     const RowProduct rows = operands(args);
     char *scratch = static_cast<char *>(moe_address(launch->scratch));
-    float *parts = moe_present(&args.dscale) ? reinterpret_cast<float *>(scratch + rows.scratch_bytes()) : nullptr;
+    float *parts = moe_present(&args.dscale)
+                       ? reinterpret_cast<float *>(scratch + rows.scratch_bytes())
+                       : nullptr;
     const moe_status status = rows.run(launch, false, [&](Product &product, MapMaker &) {
         product.output = DEACTIVATE;
         product.activation = args.activation;
@@ -162,13 +182,15 @@ moe_status run_matmul_act_grad(const moe_launch *launch, const moe_op *op) {
     if (status != MOE_OK || !parts)
         return status;
     return enqueue(launch, add_parts, unsigned(ceil_div(rows.rows, THREADS)), THREADS, 0,
-                   data_of<float>(args.dscale), parts, rows.cut(launch->device).n_tiles, int(rows.rows),
+                   data_of<float>(args.dscale), parts, rows.cut(launch->device).n_tiles,
+                   int(rows.rows),
                    moe_present(&args.offsets) ? reinterpret_cast<Schedule *>(scratch) : nullptr);
 }
 
 } // namespace
 
 const moe_kernel sm90_matmul = {"sm90.gemm", sizeof(moe_matmul_args), accepts_matmul, run_matmul};
-const moe_kernel sm90_matmul_act = {"sm90.gemm", sizeof(moe_matmul_act_args), accepts_matmul_act, run_matmul_act};
-const moe_kernel sm90_matmul_act_grad = {"sm90.gemm", sizeof(moe_matmul_act_grad_args), accepts_matmul_act_grad,
-                                         run_matmul_act_grad};
+const moe_kernel sm90_matmul_act = {"sm90.gemm", sizeof(moe_matmul_act_args), accepts_matmul_act,
+                                    run_matmul_act};
+const moe_kernel sm90_matmul_act_grad = {"sm90.gemm", sizeof(moe_matmul_act_grad_args),
+                                         accepts_matmul_act_grad, run_matmul_act_grad};

@@ -10,7 +10,8 @@ struct WeightGradient {
 
     /* A is the gathered operand, or else the wider one, since a tile can be narrow only along n. */
     static WeightGradient of(const moe_matmul_wgrad_args &args) {
-        if (moe_present(&args.g_index) || (!moe_present(&args.x_index) && args.g.shape[1] > args.x.shape[1]))
+        if (moe_present(&args.g_index) ||
+            (!moe_present(&args.x_index) && args.g.shape[1] > args.x.shape[1]))
             return {args.g, args.g_index, args.x, args.dw, args.x.shape[0]};
         return {args.x, args.x_index, args.g, moe_transposed(args.dw), args.g.shape[0]};
     }
@@ -41,7 +42,7 @@ int64_t accepts(void *device, const moe_op *op) {
         return MOE_DECLINE;
     const int runs = gradient.cut(device, !moe_present(&args.offsets)).runs;
     return runs > 1 ? runs * moe_elements(&stored) * int64_t(sizeof(float))
-                      : schedule_bytes(args.offsets, stored.shape[0]);
+                    : schedule_bytes(args.offsets, stored.shape[0]);
 }
 
 moe_status run(const moe_launch *launch, const moe_op *op) {
@@ -76,7 +77,7 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
 const moe_kernel sm90_matmul_wgrad = {"sm90.gemm", sizeof(moe_matmul_wgrad_args), accepts, run};
 
 bool sm90_carries(void *, const moe_kernel *kernel, const moe_op *op, const moe_op *rider) {
-    if (kernel != &sm90_matmul_wgrad || rider->code != MOE_OP_COMBINE || (getenv("TUNE") && atoi(getenv("TUNE")) & 4))
+    if (kernel != &sm90_matmul_wgrad || rider->code != MOE_OP_COMBINE)
         return false;
     const auto &combine = args_of<moe_combine_args>(rider);
     return combine.src.dtype == args_of<moe_matmul_wgrad_args>(op).g.dtype &&

@@ -30,7 +30,7 @@ enum Output {
     STORE,      /* rounded to 16 bits */
     ACTIVATE,   /* likewise as h, if it is wanted, and their activation as a */
     DEACTIVATE, /* they are da, for the activation's gradient */
-    WIDE /* unrounded: for results in f32, and results that accumulate */
+    WIDE        /* unrounded: for results in f32, and results that accumulate */
 };
 
 /* A run of rows that one expert owns. */
@@ -70,7 +70,7 @@ struct Product {
     int n_boxes, tile_boxes;
     bool paired; /* B's boxes come by turns from the gate half and the up half */
 
-    Schedule *schedule; /* null without offsets */
+    Schedule *schedule;  /* null without offsets */
     int runs, run_steps; /* without offsets, k may be cut into runs that each give their own C */
 
     /* A gathered A. */
@@ -83,9 +83,9 @@ struct Product {
     Rows<const uint16_t> bias;
 
     Output output;
-    bool stores;    /* through c_maps */
-    bool transpose; /* m is C's contiguous axis */
-    AnyFloats wide; /* the rows of C, or of its transpose */
+    bool stores;         /* through c_maps */
+    bool transpose;      /* m is C's contiguous axis */
+    AnyFloats wide;      /* the rows of C, or of its transpose */
     int64_t wide_stride; /* between experts, or runs */
     bool accumulate;
 
@@ -97,7 +97,6 @@ struct Product {
 
     Combine<uint16_t> rider; /* for the epilogue's spare time */
     int rider_tokens;
-    int tune;
 
     DEVICE int steps(const Tile &tile) const {
         if (tile.expert == UNOWNED)
@@ -108,10 +107,11 @@ struct Product {
     /* Of a row product. */
     DEVICE int k_of(const Tile &tile, int step) const { return (tile.m * run_steps + step) * BOX; }
 
-    /* Rows that one block can hold would leave the cluster half idle, at the full cost of loading B.
-     * So two such tiles that are neighbours along n go together, one to each block, sharing nothing. */
+    /* Rows that one block can hold would leave the cluster half idle, at the full cost of loading
+     * B. So two such tiles that are neighbours along n go together, one to each block, sharing
+     * nothing. */
     DEVICE bool solo(const Tile &tile) const {
-        return !weight_gradient && tile.end - tile.begin <= TEAMS * BOX && (tile.n | 1) < n_tiles && !(tune & 2);
+        return !weight_gradient && tile.end - tile.begin <= TEAMS * BOX && (tile.n | 1) < n_tiles;
     }
 
     DEVICE int boxes(const Tile &tile) const {
@@ -132,7 +132,8 @@ struct Part {
     int first, count;
 
     DEVICE Part(const Product &product, const Tile &tile, int team) {
-        const int before = (product.solo(tile) ? team : team * CLUSTER_BLOCKS + cluster_rank()) * BOX;
+        const int before =
+            (product.solo(tile) ? team : team * CLUSTER_BLOCKS + cluster_rank()) * BOX;
         const int begin = product.weight_gradient ? tile.m * TILE_M : tile.begin;
         const int end = product.weight_gradient ? product.m_width : tile.end;
         count = most(least(end - begin - before, BOX), 0);
@@ -140,10 +141,14 @@ struct Part {
     }
 };
 
-/* The coordinates, in a ragged map, of a box that holds `count` rows from `row` on. */
-DEVICE int3 ragged_box(int column, int row, int count) {
-    return make_int3(column, BOX - count, row + count);
+/* Where a box lies in the two kinds of map that tensor_map.cuh makes. */
+constexpr int RAGGED_SPAN = 1 << 30;
+
+DEVICE int4 ragged_box(int column, int row, int count) {
+    return {column, RAGGED_SPAN - count, row + count, RAGGED_SPAN};
 }
+
+DEVICE int4 stack_box(int column, int row, int expert) { return {column, row, expert, 0}; }
 
 /* ---- Shared memory ---- */
 
@@ -179,6 +184,7 @@ struct Groups {
     int experts;
     bool zero_unowned;
 };
-moe_status enqueue_product(const moe_launch *launch, Product &product, int32_t dtype, Groups groups);
+moe_status enqueue_product(const moe_launch *launch, Product &product, int32_t dtype,
+                           Groups groups);
 
 #endif

@@ -33,7 +33,8 @@ DEVICE void sync_cluster() {
 /* True for one lane of the warp. */
 DEVICE bool elect_one() {
     uint32_t elected;
-    asm volatile("{\n\t.reg .pred p;\n\telect.sync _|p, 0xffffffff;\n\tselp.u32 %0, 1, 0, p;\n\t}" : "=r"(elected));
+    asm volatile("{\n\t.reg .pred p;\n\telect.sync _|p, 0xffffffff;\n\tselp.u32 %0, 1, 0, p;\n\t}"
+                 : "=r"(elected));
     return elected;
 }
 
@@ -84,9 +85,11 @@ struct Barrier {
 
     DEVICE bool ended(uint32_t phase) const {
         uint32_t done;
-        asm volatile("{\n\t.reg .pred p;\n\tmbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n\t"
-                     "selp.u32 %0, 1, 0, p;\n\t}"
-                     : "=r"(done) : "r"(address()), "r"(phase & 1));
+        asm volatile(
+            "{\n\t.reg .pred p;\n\tmbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n\t"
+            "selp.u32 %0, 1, 0, p;\n\t}"
+            : "=r"(done)
+            : "r"(address()), "r"(phase & 1));
         return done;
     }
 
@@ -95,7 +98,8 @@ struct Barrier {
     DEVICE void wait(uint32_t phase) const {
         asm volatile("{\n\t.reg .pred p;\nAGAIN:\n\t"
                      "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 1000000;\n\t"
-                     "@!p bra AGAIN;\n\t}" ::"r"(address()), "r"(phase & 1)
+                     "@!p bra AGAIN;\n\t}" ::"r"(address()),
+                     "r"(phase & 1)
                      : "memory");
     }
 };
@@ -120,40 +124,35 @@ DEVICE void fence_barrier_init() {
 /* Shows this thread's writes to shared memory to the copy engine. */
 DEVICE void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-/* ---- The copy engine (TMA): boxes of a tensor with three axes, the contiguous one first ---- */
+/* ---- The copy engine (TMA): boxes of a tensor with four axes, the contiguous one first ---- */
 
 DEVICE void prefetch_map(const CUtensorMap &map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-DEVICE void load_box(uint32_t to, const CUtensorMap &map, int3 at, Barrier &landed) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                 "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
-                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(landed.address())
+DEVICE void load_box(uint32_t to, const CUtensorMap &map, int4 at, Barrier &landed) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(landed.address())
                  : "memory");
 }
 
 /* The same, to the same place and barrier in both blocks of the cluster. */
-DEVICE void load_box_for_pair(uint32_t to, const CUtensorMap &map, int3 at, Barrier &landed) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(landed.address()), "h"(uint16_t(3))
+DEVICE void load_box_for_pair(uint32_t to, const CUtensorMap &map, int4 at, Barrier &landed) {
+    constexpr uint16_t BOTH = 3;
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(landed.address()),
+                 "h"(BOTH)
                  : "memory");
 }
 
-DEVICE void prefetch_box(const CUtensorMap &map, int3 at) {
-    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-                 "r"(at.x), "r"(at.y), "r"(at.z));
-}
-
-/* L2 policies. */
-constexpr uint64_t EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12F0000000000000;
-
-DEVICE void store_box(const CUtensorMap &map, int3 at, uint32_t from, uint64_t policy) {
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint "
-                 "[%0, {%1, %2, %3}], [%4], %5;" ::"l"(&map),
-                 "r"(at.x), "r"(at.y), "r"(at.z), "r"(from), "l"(policy)
-                 : "memory");
+DEVICE void store_box(const CUtensorMap &map, int4 at, uint32_t from) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
+            &map),
+        "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from)
+        : "memory");
 }
 
 /* Waits until this thread's store_box calls have read their shared memory. */
@@ -172,10 +171,10 @@ DEVICE void prefetch_bytes(const void *from, int bytes) {
 /* ---- Copies by threads ---- */
 
 /* Starts a copy of 16 bytes, or writes zeros and reads nothing. */
-DEVICE void copy_16(uint32_t to, const void *from, bool zeros) {
+DEVICE void copy_16(uint32_t to, const void *from, uint32_t zeros) {
     asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %2, 0;\n\t"
                  "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p;\n\t}" ::"r"(to),
-                 "l"(from), "r"(uint32_t(zeros))
+                 "l"(from), "r"(zeros)
                  : "memory");
 }
 
@@ -189,8 +188,8 @@ DEVICE void load_if(bool condition, uint4 &words, const void *from) {
 
 DEVICE void store_if(bool condition, void *to, uint4 words) {
     asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %5, 0;\n\t"
-                 "@p st.global.v4.b32 [%4], {%0, %1, %2, %3};\n\t}" ::"r"(words.x), "r"(words.y),
-                 "r"(words.z), "r"(words.w), "l"(to), "r"(uint32_t(condition)));
+                 "@p st.global.v4.b32 [%4], {%0, %1, %2, %3};\n\t}" ::"r"(words.x),
+                 "r"(words.y), "r"(words.z), "r"(words.w), "l"(to), "r"(uint32_t(condition)));
 }
 
 DEVICE uint4 load_or_zeros(bool condition, const void *from) {
@@ -205,10 +204,12 @@ DEVICE uint4 load_or_zeros(bool condition, const void *from) {
 /* Zeros, or 16 bytes that nobody will read again soon. */
 DEVICE uint4 load_once(bool condition, const void *from) {
     uint4 words = {};
-    asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %5, 0;\n\t"
-                 "@p ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4], %6;\n\t}"
+    asm volatile("{\n\t.reg .pred p;\n\t.reg .b64 policy;\n\tsetp.ne.u32 p, %5, 0;\n\t"
+                 "createpolicy.fractional.L2::evict_first.b64 policy;\n\t"
+                 "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, "
+                 "[%4], policy;\n\t}"
                  : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
-                 : "l"(from), "r"(uint32_t(condition)), "l"(EVICT_FIRST));
+                 : "l"(from), "r"(uint32_t(condition)));
     return words;
 }
 
@@ -239,8 +240,9 @@ DEVICE void add_to_global(float *to, float value) {
 template <bool TRANSPOSE>
 DEVICE void store_matrices(uint32_t row, uint4 words) {
     if constexpr (TRANSPOSE)
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-                     "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
+        asm volatile(
+            "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+            "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
     else
         asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                      "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));

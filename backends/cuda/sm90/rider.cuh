@@ -21,8 +21,8 @@ DEVICE bool ride(const Product &product, Shared &shared) {
     if (first >= pieces)
         return false;
     if (const uint32_t piece = uint32_t(first) + lane_id(); piece < pieces)
-        combine_piece<CHUNK, RIDER_VECTORS, RIDER_SLOTS>(rider, int(piece / token_pieces),
-                                                         Piece{piece % token_pieces, token_pieces, vectors});
+        combine_piece<CHUNK, RIDER_VECTORS, RIDER_SLOTS>(
+            rider, int(piece / token_pieces), Piece{piece % token_pieces, token_pieces, vectors});
     sync_warp();
     return true;
 }

@@ -147,14 +147,16 @@ DEVICE void post_tiles(const Product &product, Shared &shared) {
         const uint32_t next = eager ? claim() : 0;
         Tile tile = {NO_MORE, 0, 0, 0, 0};
         if (number < count)
-            tile = product.weight_gradient ? gradient_tile(product, number) : row_tile(product, number);
+            tile = product.weight_gradient ? gradient_tile(product, number)
+                                           : row_tile(product, number);
         const bool solo = product.solo(tile);
         if (!solo || tile.n % 2 == 0) {
             const int slot = turn % TILE_SLOTS;
             shared.taken[slot].wait(turn / TILE_SLOTS - 1);
             for (int rank = 0; rank < CLUSTER_BLOCKS; rank++)
-                shared.posted[slot].send(rank, &shared.tiles[slot],
-                                         {tile.expert, tile.begin, tile.end, tile.m | (tile.n + rank * solo) << 16});
+                shared.posted[slot].send(
+                    rank, &shared.tiles[slot],
+                    {tile.expert, tile.begin, tile.end, tile.m | (tile.n + rank * solo) << 16});
             if (number >= count)
                 return;
             if (!eager)

@@ -13,12 +13,9 @@
 #include "ptx.cuh"
 #include "wgmma.cuh"
 
-#ifndef BS
-#define BS 8
-#endif
 constexpr int UNIT_WEIGHT_ROWS = 16;
-constexpr int OCTET = 8, UNIT_OCTETS = 4, UNIT_ROWS = UNIT_OCTETS * OCTET; /* of input */
-constexpr int SLAB = 4 * CHUNK, BATCH_SLABS = BS, BATCH = BATCH_SLABS * SLAB;  /* along k */
+constexpr int OCTET = 8, UNIT_OCTETS = 4, UNIT_ROWS = UNIT_OCTETS * OCTET;   /* of input */
+constexpr int SLAB = 4 * CHUNK, BATCH_SLABS = 8, BATCH = BATCH_SLABS * SLAB; /* along k */
 
 /* What a lane reads: weight rows lane/4 and lane/4 + 8, either of which may be null. */
 template <class T>
@@ -63,7 +60,8 @@ DEVICE UnitSums multiply_unit(const Unit<T> &unit, Input input, int begin, int e
         for (int octet = 0; octet < UNIT_OCTETS; octet++) {
             if (octet > 0 && octet * OCTET >= unit.count)
                 break;
-            const T *from = input(unit.first + least(octet * OCTET + lane_id() / 4, unit.count - 1)) + k;
+            const T *from =
+                input(unit.first + least(octet * OCTET + lane_id() / 4, unit.count - 1)) + k;
             uint4 words[BATCH_SLABS];
 #pragma unroll
             for (int slab = 0; slab < BATCH_SLABS; slab++)
@@ -107,8 +105,8 @@ using CutSums = float4[WARPS][UNIT_OCTETS][WARP];
 /* The whole block: multiplies unit_of(0) to unit_of(units - 1) over k in `span`, and calls
  * finish(unit, row, low sum, high sum) on the lane that holds each input row's results. */
 template <int WARPS, class UnitOf, class Input, class Finish>
-DEVICE void for_each_unit(int units, int2 span, CutSums<WARPS> &cut_sums, UnitOf unit_of, Input input,
-                          Finish finish) {
+DEVICE void for_each_unit(int units, int2 span, CutSums<WARPS> &cut_sums, UnitOf unit_of,
+                          Input input, Finish finish) {
     const UnitPlan<WARPS> plan(units);
 #pragma unroll 1
     for (int turn = 0; turn < plan.turns(); turn++) {
@@ -161,8 +159,8 @@ struct SkinnyProduct {
 
 constexpr int SKINNY_WARPS = 4; /* few enough to share a multiprocessor with the decode kernel */
 
-inline SkinnyProduct skinny_product(const moe_tensor &x, const moe_tensor &w, const moe_tensor &bias,
-                                    const moe_tensor &out) {
+inline SkinnyProduct skinny_product(const moe_tensor &x, const moe_tensor &w,
+                                    const moe_tensor &bias, const moe_tensor &out) {
     return {rows_of<const uint16_t>(x),
             {data_of<const uint16_t>(w), w.stride[w.rank - 2]},
             data_of<const uint16_t>(bias),
@@ -176,8 +174,9 @@ inline SkinnyProduct skinny_product(const moe_tensor &x, const moe_tensor &w, co
 
 /* Whether a tensor's rows can be an operand. */
 inline bool skinny_operand(const moe_tensor &tensor) {
-    return (tensor.dtype == MOE_BF16 || tensor.dtype == MOE_F16) && tensor.stride[tensor.rank - 1] == 1 &&
-           tensor.shape[tensor.rank - 1] % CHUNK == 0 && rows_aligned(tensor, VECTOR_BYTES);
+    return (tensor.dtype == MOE_BF16 || tensor.dtype == MOE_F16) &&
+           tensor.stride[tensor.rank - 1] == 1 && tensor.shape[tensor.rank - 1] % CHUNK == 0 &&
+           rows_aligned(tensor, VECTOR_BYTES);
 }
 
 moe_status enqueue_skinny(const moe_launch *launch, const SkinnyProduct &product, int32_t dtype);

@@ -20,7 +20,8 @@ DEVICE uint32_t box_offset(int row, int chunk) {
 /* Which axis of an operand runs along a box's rows. */
 enum Major { K_MAJOR, MN_MAJOR };
 
-/* The low word of the descriptor of consecutive boxes. It counts their address in units of 16 bytes. */
+/* The low word of the descriptor of consecutive boxes. It counts their address in units of 16
+ * bytes. */
 DEVICE uint32_t descriptor_of(const void *boxes) {
     return (uint32_t(__cvta_generic_to_shared(boxes)) & 0x3ffff) >> 4 | BOX_BYTES >> 4 << 16;
 }
@@ -34,7 +35,8 @@ DEVICE uint64_t slice_of(uint32_t descriptor, int slice) {
 }
 
 /* A thread's share of a 64 x 256 result. In warp w, lane l holds, of each chunk j of 8 columns,
- * sums[4j] and [4j+1] at row 16w + l/4 and columns 2(l%4) and next, and [4j+2], [4j+3] 8 rows down. */
+ * sums[4j] and [4j+1] at row 16w + l/4 and columns 2(l%4) and next, and [4j+2], [4j+3] 8 rows down.
+ */
 constexpr int BOX_SUMS = 32;
 template <int BOXES>
 using Sums = float[BOXES * BOX_SUMS];
@@ -55,9 +57,17 @@ DEVICE void pin_sums(float (&sums)[COUNT]) {
         asm volatile("" : "+f"(sum)::"memory");
 }
 
-#define WGMMA_NAMES_1 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define WGMMA_NAMES_2 WGMMA_NAMES_1 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define WGMMA_NAMES_3 WGMMA_NAMES_2 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define WGMMA_NAMES_1                                                                              \
+    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "   \
+    "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define WGMMA_NAMES_2                                                                              \
+    WGMMA_NAMES_1                                                                                  \
+        ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, "  \
+        "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define WGMMA_NAMES_3                                                                              \
+    WGMMA_NAMES_2                                                                                  \
+        ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, "  \
+        "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 
 #define WGMMA_4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
 #define WGMMA_16(i) WGMMA_4(i), WGMMA_4((i) + 4), WGMMA_4((i) + 8), WGMMA_4((i) + 12)
@@ -65,17 +75,18 @@ DEVICE void pin_sums(float (&sums)[COUNT]) {
 #define WGMMA_SUMS_2 WGMMA_SUMS_1, WGMMA_16(32), WGMMA_16(48)
 #define WGMMA_SUMS_3 WGMMA_SUMS_2, WGMMA_16(64), WGMMA_16(80)
 
-#define WGMMA_AS(type, boxes, n, flag, operands) \
-    asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.b32 p, " flag ", 0;\n\t" \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
-                 " {" WGMMA_NAMES_##boxes "}, " operands ";\n\t}" \
-                 : WGMMA_SUMS_##boxes : "r"(int(add)), "l"(a), "l"(b), "n"(int(A)), "n"(int(B)))
+#define WGMMA_AS(type, boxes, n, flag, operands)                                                   \
+    asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.b32 p, " flag ", 0;\n\t"                           \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                   \
+                 " {" WGMMA_NAMES_##boxes "}, " operands ";\n\t}"                                  \
+                 : WGMMA_SUMS_##boxes                                                              \
+                 : "r"(int(add)), "l"(a), "l"(b), "n"(int(A)), "n"(int(B)))
 
-#define WGMMA(boxes, ...) \
-    if constexpr (BOXES == (boxes) && std::is_same_v<T, bf16>) \
-        WGMMA_AS("bf16", boxes, __VA_ARGS__); \
-    else if constexpr (BOXES == (boxes)) \
-        WGMMA_AS("f16", boxes, __VA_ARGS__)
+#define WGMMA(boxes, ...)                                                                          \
+    if constexpr (BOXES == (boxes) && std::is_same_v<T, bf16>)                                     \
+        WGMMA_AS("bf16", boxes, __VA_ARGS__);                                                      \
+    else if constexpr (BOXES == (boxes))                                                           \
+    WGMMA_AS("f16", boxes, __VA_ARGS__)
 
 /* Starts d = a b, or d += a b, over N = 64 * BOXES columns. */
 template <class T, int BOXES, Major A, Major B>
