@@ -21,3 +21,13 @@ if(TARGET moe_command)
   add_test(NAME check.standin COMMAND moe_command check --small)
   set_tests_properties(check.standin PROPERTIES ENVIRONMENT MOE_BACKEND=standin)
 endif()
+
+add_executable(moe_shortcut_tests shortcuts.c)
+target_link_libraries(moe_shortcut_tests PRIVATE moe_test_support)
+foreach(backend standin cuda hip)
+  if(TARGET moe_backend_${backend})
+    add_test(NAME shortcuts.${backend} COMMAND moe_shortcut_tests)
+    set_tests_properties(shortcuts.${backend} PROPERTIES
+      ENVIRONMENT MOE_BACKEND=${backend} SKIP_RETURN_CODE 77)
+  endif()
+endforeach()
