@@ -11,7 +11,7 @@ import functools
 import importlib.util
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -73,22 +73,16 @@ def select(model: Any, name: str) -> None:
             experts.is_concatenated = concatenated
 
 
-def milliseconds(work: Callable[[], object], repeats: int) -> float:
-    """The median wall time, after one run to warm up."""
-    times = []
-    for _ in range(1 + repeats):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        work()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times[1:])
+def milliseconds(work: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return 1e3 * (time.perf_counter() - start)
 
 
-def measure(model: Any, tokens: torch.Tensor, repeats: int) -> list[float]:
-    """The step's time and peak GiB, then the time of generate() at each batch size."""
-    # A rate of zero does all the work, and leaves the next implementation the same model.
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+def measure(model: Any, optimizer: torch.optim.Optimizer, tokens: torch.Tensor) -> list[float]:
+    """One step's time and peak GiB, then the time of one generate() at each batch size."""
 
     def step() -> None:
         model(tokens, labels=tokens, use_cache=False).loss.backward()
@@ -97,13 +91,33 @@ def measure(model: Any, tokens: torch.Tensor, repeats: int) -> list[float]:
 
     model.train()
     torch.cuda.reset_peak_memory_stats()
-    figures = [milliseconds(step, repeats), torch.cuda.max_memory_allocated() / 2**30]
+    figures = [milliseconds(step), torch.cuda.max_memory_allocated() / 2**30]
     model.eval()
     for batch in GENERATE_BATCHES:
         prompts = tokens.view(-1, PROMPT)[:batch]
         generate = functools.partial(model.generate, prompts, max_new_tokens=NEW_TOKENS)
-        figures.append(milliseconds(generate, repeats))
+        figures.append(milliseconds(generate))
     return figures
+
+
+@torch.no_grad()
+def checked(model: Any, tokens: torch.Tensor, names: list[str]) -> Iterator[str]:
+    """The implementations that load. One that gives other logits than the default ends the run."""
+
+    def logits(name: str) -> Any:
+        select(model, name)
+        return model(tokens).logits[0].float()
+
+    expected = logits(DEFAULT)
+    for name in names:
+        try:
+            error = ((logits(name) - expected).norm(dim=1) / expected.norm(dim=1)).median()
+        except ImportError as reason:
+            print(f"Leaving out {name}: {reason}")
+            continue
+        if not error <= TOLERANCE:
+            raise SystemExit(f"{name}: the logits differ from {DEFAULT}'s by {error:.3g}")
+        yield name
 
 
 def main() -> None:
@@ -118,27 +132,23 @@ def main() -> None:
     torch.manual_seed(0)
     model = build(arguments.layers)
     tokens = torch.randint(model.config.vocab_size, TRAINING_BATCH, device="cuda")
+    # A rate of zero does all the work, and leaves the next implementation the same model.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
 
-    @torch.no_grad()
-    def logits(name: str) -> Any:
-        select(model, name)
-        return model(tokens).logits[0].float()
+    # Decoding is bound by the host, whose speed drifts, so the implementations take turns.
+    rounds: dict[str, list[list[float]]] = {n: [] for n in checked(model, tokens, arguments.names)}
+    for _ in range(1 + arguments.repeats):
+        for name, figures in rounds.items():
+            select(model, name)
+            figures.append(measure(model, optimizer, tokens))
 
-    expected = logits(DEFAULT)
     columns = ["Experts", "Step, ms", "Peak GiB"]
     columns += [f"generate(), batch {batch}, ms" for batch in GENERATE_BATCHES]
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {arguments.layers} layers\n")
     print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
-    for name in arguments.names:
-        try:
-            error = ((logits(name) - expected).norm(dim=1) / expected.norm(dim=1)).median()
-        except ImportError as reason:
-            print(f"| {name} | not loaded: {reason} |", flush=True)
-            continue
-        if not error <= TOLERANCE:
-            raise SystemExit(f"{name}: the logits differ from {DEFAULT}'s by {error:.3g}")
-        figures = (f"{figure:.1f}" for figure in measure(model, tokens, arguments.repeats))
-        print(f"| {name} |", " | ".join(figures), "|", flush=True)
+    for name, (_warm_up, *figures) in rounds.items():
+        medians = (f"{statistics.median(column):.1f}" for column in zip(*figures, strict=True))
+        print(f"| {name} |", " | ".join(medians), "|")
 
 
 if __name__ == "__main__":
