@@ -55,6 +55,8 @@
 #define DECODE " T={1|2|7|8|16|33|64|200}"
 #define MODELS " {H=64 I=64 E=8 K=2|H=136 I=72 E=16 K=4|H=256 I=128 E=8 K=2|H=264 I=40 E=32 K=8" \
                "|H=128 I=264 E=5 K=3|H=512 I=64 E=12 K=6|H=64 I=32 E=128 K=8|H=72 I=8 E=160 K=10}"
+#define FUSED_DECODE HALVES INTS BIASES ACTIVATIONS " -h -maps {|+counts}" ALIGNED_LAYOUT
+#define DECODE_WIDTHS " {H=8 I=8|H=24 I=8|H=8 I=24|H=24 I=24|H=72 I=280|H=2120 I=8|H=4232 I=24}"
 
 const family small_families[] = {
     {24, "route" FLOATS INTS " T={1|5|33}" FEW_EXPERTS SCORES " {||+bias}" ODD_LAYOUT},
@@ -140,6 +142,28 @@ const family large_families[] = {
         " {|transposed=1 gate_layout=interleaved +b1 +b2}" INFERENCE},
     {6, "layer" HALVES " T={1|8|40} H=64 I=16" GROUPS
         " score=sigmoid +bias renormalize=1" INFERENCES},
+    /* Few tokens with many slots: crowded experts, and slots that go nowhere. */
+    {28, "experts" FUSED_DECODE DECODE_WIDTHS " {counts=33,0,65,1,64 K=16|counts=0,512 K=32"
+         "|counts=32,31,97 K=11 T=16|T=16 K=32 E=40|T=15 K=9 E=3 L=2|T=1 K=33 E=2|T=3 K=1 E=1}"
+         " {|||unrouted=30|unrouted=100|bad=index|values=nan} {||-weights}"},
+    {21, "layer" FUSED_DECODE DECODE_WIDTHS SCORES " {T=16 E=40 K=32|T=9 E=32 K=32 L=5"
+         "|T=16 E=8 K=3 +expert_map|T=1 E=1 K=1|T=13" GROUPS "} {|+router_bias|+bias}"},
+    {9, "layer replay=1" FUSED_DECODE DECODE_WIDTHS SCORES " {counts=40,0,3,2 K=3"
+        "|T=16 E=33 K=32 repeats=1|T=5 E=8 K=4 L=3} {|unrouted=30|bad=index}"},
+    {4, "layer" FUSED_DECODE " H={8|1032} I=8 {T=16 E=2048|T=2 E=1025} K=4 L=300"},
+    /* Dense products whose long k is cut into runs. At 3080 the last of eight is empty. */
+    {12, "matmul -offsets -index wide=1" HALVES LAYOUTS " {|+bias} T={1|130|300} H={776|3080}"
+         " I={8|62|136}" ALIGNED_LAYOUT},
+    {12, "matmul_wgrad -offsets" HALVES LAYOUTS SUMS " {+x_index|-x_index|-x_index +g_index}"
+         " T={770|3080} {H=8 I=136|H=264 I=24|H=72 I=72}" ALIGNED_LAYOUT},
+    /* Many experts of few rows, with several wide tiles side by side, an odd or an even number. */
+    {18, "{" MATMUL "|" MATMUL_ACT "|" MATMUL_ACT_GRAD "}" HALVES " E=40 K=2"
+         " {T=60 H=520 I=520|T=200 H=16 I=1000|T=900 H=8 I=712 routing=skewed}"
+         " {||unrouted=30 lead=2|values=nan}"},
+    /* The combine of dx, which may share a kernel with the gradient of w1. */
+    {14, "experts_grad" HALVES LAYOUTS SUMS ALIGNED_LAYOUT " I=8 {T=1 H=8|T=37 H=24|T=90 H=264"
+         "|T=9000 H=40} {E=5 K=2|E=20 K=9|E=3 K=1}"
+         " {ragged=1|ragged=1 unrouted=30|unrouted=30|L=2}"},
     {16, LAYER HALVES DECODE MODELS},
     {16, LAYER_GRAD HALVES DECODE MODELS},
     {6, "{layer|layer" INFERENCE "|layer_grad}" HALVES " T={16|200} H=136 I=72 E=8 values=nan"},
