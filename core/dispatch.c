@@ -94,9 +94,7 @@ moe_mem walk_take(moe_walk *walk, uint64_t bytes) {
 
 static moe_walk start_walk(moe_device *device, const moe_exec *exec) {
     moe_mem workspace = exec->workspace;
-    const uint64_t start =
-        device->backend->buffers ? workspace.offset : (uintptr_t)moe_address(workspace);
-    workspace.offset += -start % WORKSPACE_ALIGNMENT;
+    workspace.offset += gap_to_alignment(device, workspace, WORKSPACE_ALIGNMENT);
     return (moe_walk){.device = device, .exec = exec, .workspace = workspace};
 }
 

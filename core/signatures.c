@@ -284,10 +284,14 @@ const moe_signature *moe_signature_of(uint32_t code) {
 }
 
 bool moe_operand_written(const moe_op *op, const moe_operand *operand) {
-    if (!(operand->flags & MOE_OPERAND_OUTPUT))
-        return false;
     const moe_any_args *args = (const moe_any_args *)op;
     const size_t at = operand->offset;
+    if (op->code == MOE_OP_EXPERTS_GRAD && at == offsetof(moe_experts_grad_args, h))
+        return args->experts_grad.overwrite_h;
+    if (op->code == MOE_OP_LAYER_GRAD && at == offsetof(moe_layer_grad_args, h))
+        return args->layer_grad.overwrite_h;
+    if (!(operand->flags & MOE_OPERAND_OUTPUT))
+        return false;
     switch (op->code) {
     case MOE_OP_ROUTE:
         return !(at == offsetof(moe_route_args, ids) && args->route.routing.replay);

@@ -34,6 +34,11 @@ void walk_together(moe_walk *walk, moe_any_args *first, moe_any_args *second);
         walk_step(walk, &step);                                                                    \
     } while (0)
 
+/* The bytes from `mem` to the next multiple of `alignment`. A buffer's own start is aligned. */
+static inline uint64_t gap_to_alignment(const moe_device *device, moe_mem mem, uint64_t alignment) {
+    return -(device->backend->buffers ? mem.offset : (uintptr_t)moe_address(mem)) % alignment;
+}
+
 /* Workspace that lasts until the current step ends. */
 moe_mem walk_take(moe_walk *walk, uint64_t bytes);
 

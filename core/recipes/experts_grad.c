@@ -14,6 +14,9 @@ static moe_tensor column(moe_tensor tensor) {
 
 static const moe_tensor ABSENT;
 
+/* The most that a kernel asks of a tensor before it takes its fast path. */
+enum { VECTOR_BYTES = 16 };
+
 static bool is_grouped(const moe_experts_grad_args *args) {
     return !moe_present(&args->maps.token_of_row);
 }
@@ -56,18 +59,41 @@ static void weights_grad(moe_walk *walk, const moe_experts_grad_args *args, moe_
          .add = dweights, .out = dweights);
 }
 
-moe_tensor down_grad(moe_walk *walk, const moe_experts_grad_args *args) {
-    const moe_maps *maps = &args->maps;
+/* Whether an output is one aligned block of at least `bytes`. Its elements are known to be
+ * distinct, so it has no gaps if it spans no more than their number. */
+static bool can_hold(const moe_walk *walk, const moe_tensor *output, int64_t bytes) {
+    int64_t span = 1;
+    for (int axis = 0; axis < output->rank; axis++)
+        span += (output->shape[axis] - 1) * output->stride[axis];
+    return span == moe_elements(output) && span * moe_dtype_bytes(output->dtype) >= bytes &&
+           gap_to_alignment(walk->device, output->mem, VECTOR_BYTES) == 0;
+}
+
+/* scaled_a is spent before dw1 and dx are written, so it lies in one of them if it can. */
+static moe_tensor place_scaled_a(moe_walk *walk, const moe_experts_grad_args *args) {
     const int32_t dtype = args->h.dtype;
     const int64_t rows = args->h.shape[0];
-    const moe_tensor dh = walk_matrix(walk, dtype, rows, args->h.shape[1]);
+    const int64_t width = args->params.w2.shape[2];
+    const int64_t bytes = rows * width * moe_dtype_bytes(dtype);
+    if (!args->accumulate && can_hold(walk, &args->dparams.w1, bytes))
+        return moe_matrix(args->dparams.w1.mem, dtype, rows, width);
+    if (can_hold(walk, &args->dx, bytes))
+        return moe_matrix(args->dx.mem, dtype, rows, width);
+    return walk_matrix(walk, dtype, rows, width);
+}
+
+moe_tensor down_grad(moe_walk *walk, const moe_experts_grad_args *args) {
+    const moe_maps *maps = &args->maps;
+    const int64_t rows = args->h.shape[0];
+    const moe_tensor dh =
+        args->overwrite_h ? args->h : walk_matrix(walk, args->h.dtype, rows, args->h.shape[1]);
     const uint64_t used = walk->used;
 
     const moe_tensor scale = row_scale(walk, args);
     moe_tensor scaled_a = {0};
     moe_tensor dscale = {0};
     if (moe_present(&args->dparams.w2))
-        scaled_a = walk_matrix(walk, dtype, rows, args->params.w2.shape[2]);
+        scaled_a = place_scaled_a(walk, args);
     if (moe_present(&args->dweights))
         dscale = walk_vector(walk, MOE_F32, rows);
     STEP(walk, matmul_act_grad, MOE_OP_MATMUL_ACT_GRAD, .activation = args->activation,

@@ -31,6 +31,7 @@ void layer_grad_recipe(moe_walk *walk, const moe_any_args *call) {
     moe_experts_grad_args experts = {
         .activation = args->activation,
         .accumulate = args->accumulate,
+        .overwrite_h = args->overwrite_h,
         .x = args->x,
         .weights = args->weights,
         .params = args->params,

@@ -244,7 +244,7 @@ typedef struct moe_act_grad_args {
     moe_tensor da;       /* [R,I] */
     moe_tensor scale;    /* [R] f32 ? absent means 1 */
     moe_tensor offsets;  /* [L+1] i32 ? */
-    moe_tensor dh;       /* out [R,W] */
+    moe_tensor dh;       /* out [R,W] may be h itself */
     moe_tensor scaled_a; /* out [R,I] ? scale[r] * a[r] */
     moe_tensor dscale;   /* out [R] f32 ? dot(da[r], a[r]) */
 } moe_act_grad_args;
@@ -269,7 +269,7 @@ typedef struct moe_matmul_act_grad_args {
     moe_tensor g, index, offsets;    /* as x, index and offsets in matmul */
     moe_tensor w;                    /* [L,I,H]: w2, transposed */
     moe_tensor h, scale;             /* as in act_grad */
-    moe_tensor dh, scaled_a, dscale; /* out, as in act_grad */
+    moe_tensor dh, scaled_a, dscale; /* out, as in act_grad: dh may be h itself */
 } moe_matmul_act_grad_args;
 
 /* logits = x router^T + router_bias, then route, then a packed plan. Without x and router, the
@@ -338,6 +338,7 @@ typedef struct moe_experts_grad_args {
     moe_tensor dx;       /* out [T,H] ? */
     moe_tensor dweights; /* out f32 ? shaped like weights */
     moe_params dparams;  /* out */
+    int32_t overwrite_h; /* h becomes an output with nothing of use, and the workspace shrinks */
 } moe_experts_grad_args;
 
 /* router, then experts. Every output but out is ?. Training asks for all but the counts. */
@@ -367,6 +368,7 @@ typedef struct moe_layer_grad_args {
     moe_tensor dlogits;                   /* [T,E] f32 ? as in router_grad */
     moe_tensor dx, drouter, drouter_bias; /* out, as in router_grad */
     moe_params dparams;                   /* out */
+    int32_t overwrite_h;                  /* as in experts_grad */
 } moe_layer_grad_args;
 
 /* Room for the arguments of any operation. */

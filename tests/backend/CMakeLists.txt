@@ -1,5 +1,5 @@
 add_executable(moe_backend_tests main.c routing.c plans.c movement.c products.c activations.c
-  experts.c recipes.c naive.c addresses.c streams.c)
+  experts.c recipes.c naive.c in_place.c addresses.c streams.c)
 target_link_libraries(moe_backend_tests PRIVATE moe_test_support)
 
 moe_add_backend_tests(cpu "")

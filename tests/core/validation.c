@@ -138,6 +138,26 @@ START_TEST(a_query_needs_no_memory) {
 }
 END_TEST
 
+START_TEST(a_gradient_borrows_dw1_only_if_it_is_aligned_and_overwritten) {
+    enum { ROWS = 16, SIZE = 8, SCALED_A_BYTES = ROWS * SIZE * 2 };
+    const moe_params params = {.w1 = matrices(MOE_BF16, 1, 2 * (int64_t)SIZE, SIZE),
+                               .w2 = matrices(MOE_BF16, 1, SIZE, SIZE)};
+    moe_experts_grad_args args = {OP(EXPERTS_GRAD),
+                                  .x = matrix(MOE_BF16, ROWS, SIZE),
+                                  .params = params,
+                                  .maps.offsets = vector(MOE_I32, 2),
+                                  .h = matrix(MOE_BF16, ROWS, params.w1.shape[1]),
+                                  .dout = matrix(MOE_BF16, ROWS, SIZE),
+                                  .dparams = params};
+    const uint64_t unaided = exec_for(&args.op, NULL).workspace_bytes + SCALED_A_BYTES;
+    args.accumulate = 1;
+    ck_assert_uint_eq(exec_for(&args.op, NULL).workspace_bytes, unaided);
+    args.accumulate = 0;
+    args.dparams.w1.mem.offset += 2;
+    ck_assert_uint_eq(exec_for(&args.op, NULL).workspace_bytes, unaided);
+}
+END_TEST
+
 START_TEST(an_unknown_kernel_is_refused_with_the_known_ones) {
     const moe_act_args args = {.h = matrix(MOE_F32, 1, 2), .a = matrix(MOE_F32, 1, 1)};
     const moe_exec exec = {.kernel = "refer"};
@@ -182,6 +202,7 @@ Suite *validation_suite(void) {
     add_test(suite, a_workspace_one_byte_short_is_refused);
     add_test(suite, a_workspace_needs_no_alignment);
     add_test(suite, a_query_needs_no_memory);
+    add_test(suite, a_gradient_borrows_dw1_only_if_it_is_aligned_and_overwritten);
     add_test(suite, an_unknown_kernel_is_refused_with_the_known_ones);
     add_test(suite, a_newer_struct_works_until_it_uses_a_new_option);
     add_test(suite, null_arguments_and_impossible_sizes_are_refused);

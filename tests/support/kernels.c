@@ -75,6 +75,8 @@ void reset_kernels(void) {
     memset(&trial, 0, sizeof trial);
 }
 
+const char *current_pin(void) { return pin_at(trial.next_pin - 1); }
+
 const char *current_kernels(void) { return trial.steps; }
 
 void print_kernel_counts(void) {

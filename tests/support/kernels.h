@@ -34,6 +34,8 @@ moe_exec exec_for(const moe_op *op, const char *kernel);
 
 void upload_operands(const moe_op *op);
 
+/* The pin that next_kernel has just used. */
+const char *current_pin(void);
 /* The steps of the latest run, for messages. */
 const char *current_kernels(void);
 
