@@ -141,7 +141,8 @@ class Launcher:
         results = self.allocate(tensors, options)
         named = zip((*self.tensors, *self.results), (*tensors, *results), strict=True)
         views = {name: self._view(name, tensor) for name, tensor in named if tensor is not None}
-        call = Call(_open(device), self._signature, packed, views, named_options.get("kernel"))
+        kernel, last = named_options.get("kernel"), _options.pack_last(named_options)
+        call = Call(_open(device), self._signature, packed, views, kernel, last)
         layouts = [
             (place, (tuple(result.shape), result.stride(), result.dtype))
             for place, result in enumerate(results)

@@ -70,7 +70,8 @@ def _experts_gradient(backward: Backward) -> dict[str, Tensor | None]:
     outputs, gradients = parameter_gradients(backward, _EXPERT_PARAMETERS)
     dx, dweights = _empty_gradient(backward, "x"), _empty_gradient(backward, "weights")
     dout = dense_rows(backward.grads["out"])
-    _writers.experts_grad(backward.saved | outputs, dout=dout, dx=dx, dweights=dweights)
+    given = backward.saved | outputs | {"dout": dout, "dx": dx, "dweights": dweights}
+    _writers.experts_grad(given, overwrite_h=backward.claim("h"))
     return {"x": dx, "weights": dweights, **gradients}
 
 
@@ -83,7 +84,7 @@ def _layer_gradient(backward: Backward) -> dict[str, Tensor | None]:
         _writers.router_grad(given | outputs, dweights=torch.zeros_like(saved["weights"]))
     else:
         outputs, gradients = parameter_gradients(backward, _LAYER_PARAMETERS)
-        _writers.layer_grad(given | outputs, dout=dense_rows(dout))
+        _writers.layer_grad(given | outputs, dout=dense_rows(dout), overwrite_h=backward.claim("h"))
     return {"x": dx, **gradients}
 
 

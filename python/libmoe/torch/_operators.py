@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._C._autograd import _get_current_graph_task_keep_graph
 from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 from torch.compiler import is_dynamo_compiling
@@ -91,6 +92,23 @@ class Backward(NamedTuple):
     saved: dict[str, Any]  # the forward's options, carried tensors and saved tensors
     wanted: set[str]  # the arguments that need a gradient
     grads: dict[str, Any]  # of the results; None where a result was not used
+    ctx: Any
+
+    def claim(self, name: str) -> bool:
+        """Whether a saved result that only backward reads may now be overwritten.
+
+        It may not if the graph is kept, or if a tracer, a mode or a hook could have seen it.
+        """
+        grads = [grad for grad in self.grads.values() if grad is not None]
+        if _intercepted(grads[0], grads) or _get_current_graph_task_keep_graph():
+            return False
+        if not getattr(self.ctx, "unobserved", False):
+            return False
+        if self.ctx._raw_saved_tensors[self.ctx.saved_names.index(name)].unpack_hook is not None:
+            return False
+        # Should this backward fail, autograd refuses to repeat it on what is left.
+        torch.autograd.graph.increment_version(self.saved[name])
+        return True
 
 
 Gradient = Callable[[Backward], Mapping[str, Tensor | None]]
@@ -143,6 +161,7 @@ class Operator:
         def forward(ctx: Any, *inputs: Any) -> Any:
             output = real(*inputs)
             self._save(ctx, inputs, output)
+            ctx.unobserved = True
             return output
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
@@ -191,5 +210,5 @@ class Operator:
         if ctx.wanted and any(grad is not None for grad in grads):
             saved = ctx.kept | dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
             named_grads = dict(zip(self._launcher.results, grads, strict=True))
-            gradients = self._gradient(Backward(saved, ctx.wanted, named_grads))
+            gradients = self._gradient(Backward(saved, ctx.wanted, named_grads, ctx))
         return tuple(gradients.get(name) for name in self._arguments)

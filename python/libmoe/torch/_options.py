@@ -33,8 +33,9 @@ _MEMBERS = {
 # C reads 0 as "the default", which is not what a caller who wrote 0 means.
 _NEVER_ZERO = {"scale", "alpha", "limit", "groups", "keep_groups", "align", "capacity"}
 
-# The options that are no member of an argument struct decide which results there are.
+# Beside overwrite_h, which ends its struct, the other options decide which results there are.
 SCHEMA_TYPES = _MEMBERS | {
+    "overwrite_h": "bool",
     "train": "bool",
     "dtype": "ScalarType",
     "local_experts": "SymInt",
@@ -63,3 +64,8 @@ def pack(operation: str, options: Mapping[str, Any]) -> bytes:
         except (ValueError, OverflowError, struct.error) as error:
             raise Error(f"{operation}: {name} is {value!r}: {error}") from None
     return packed
+
+
+def pack_last(options: Mapping[str, Any]) -> bytes:
+    """The member that follows an argument struct's last tensor, with its padding."""
+    return struct.pack("i4x", options["overwrite_h"]) if "overwrite_h" in options else b""
