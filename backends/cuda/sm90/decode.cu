@@ -5,10 +5,10 @@
 namespace {
 
 /* Every block routes every token, and every unit reads its inputs again. Past these limits that
- * costs more than the launches that it saves. Up to FEW_TOKENS it wins with experts of any size. */
-constexpr int FEW_TOKENS = 8, MOST_TOKENS = 16, MOST_LOGITS = 32 << 10;
-constexpr int64_t MOST_WORK = 256 << 20; /* S H I */
-constexpr int MOST_WIDTH = 1 << 20;      /* keeps offsets into a within 32 bits */
+ * costs more than the launches that it saves, about 8 us. */
+constexpr int MOST_TOKENS = 16, MOST_LOGITS = 32 << 10;
+constexpr int64_t MOST_WEIGHTS = 128 << 20; /* of w2, in as many experts as the batch can reach */
+constexpr int MOST_WIDTH = 1 << 20;         /* keeps offsets into a within 32 bits */
 constexpr int SCRATCH_ALIGNMENT = 256;
 
 template <class T>
@@ -60,8 +60,8 @@ struct Launch {
         fits = is_hopper(&device) && keeps_nothing && call.tokens <= MOST_TOKENS && slots() > 0 &&
                top_k <= MOST_SLOTS && slots() <= MOST_SLOTS &&
                most(call.hidden, call.width) <= MOST_WIDTH &&
-               (call.tokens <= FEW_TOKENS ||
-                int64_t(slots()) * call.hidden * call.width <= MOST_WORK) &&
+               int64_t(least(slots(), call.local_experts)) * call.hidden * call.width <=
+                   MOST_WEIGHTS &&
                skinny_operand(args.x) && skinny_operand(params.w1) && skinny_operand(params.w2);
     }
 

@@ -58,7 +58,7 @@ struct DecodeShared {
     int16_t starts[MOST_SLOTS + 1]; /* of the groups: runs of up to UNIT_ROWS rows of one expert */
     uint32_t leaders[MOST_SLOTS / WARP];
     int groups;
-    uint32_t ticket;
+    uint32_t tickets[2]; /* used by turns */
     /* Then floats: first the logits, and later each row's results for this block's columns. */
 };
 
@@ -305,19 +305,17 @@ struct Decoder {
             read_routes();
         }
         if (threadIdx.x == CLERK)
-            shared.ticket = ticket;
+            shared.tickets[0] = ticket;
         sort();
         find_groups();
 
-        for (uint32_t share = shared.ticket; share < gridDim.x; share = shared.ticket) {
-            up(share);
+        for (int turn = 0; shared.tickets[turn] < gridDim.x; turn ^= 1) {
+            up(shared.tickets[turn]);
+            if (threadIdx.x == 0)
+                shared.tickets[turn ^ 1] = atomicAdd(&call.counters->x, 1);
             __syncthreads();
-            if (threadIdx.x == CLERK) {
-                const uint32_t next = atomicAdd(&call.counters->x, 1);
+            if (threadIdx.x == CLERK)
                 release_count(&call.counters->y);
-                shared.ticket = next;
-            }
-            __syncthreads();
         }
         if (reports() && call.counts)
             count();

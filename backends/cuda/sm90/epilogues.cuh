@@ -291,8 +291,8 @@ struct Epilogue {
                 apply_activation(tile, part, team);
             if (stores)
                 await_box_reads();
+            shared.drained[team].arrive();
             sync_warp();
-            arrive_if(lane_id() == 0, shared.drained[team].address());
         }
     }
 };

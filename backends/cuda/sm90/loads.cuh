@@ -15,8 +15,11 @@ DEVICE int4 step_of_rows(const Tile &tile, int column, int step) {
 DEVICE void load_b(const Product &product, Shared &shared) {
     uint32_t clock = 0, stage = 0;
     for_each_tile(shared, [&](const Tile &tile) {
-        arrive_if(lane_id() == 0 && cluster_rank() == 0, shared.wanted.address());
         const int steps = product.steps(tile), boxes = product.boxes(tile);
+        const auto ask_for_tile = [&](bool now) {
+            shared.wanted.arrive(now && lane_id() == 0 && cluster_rank() == 0);
+        };
+        ask_for_tile(steps < CLAIM_STEPS);
         const bool solo = product.solo(tile);
 #pragma unroll 1
         for (int step = 0; step < steps; step++, clock++) {
@@ -28,6 +31,7 @@ DEVICE void load_b(const Product &product, Shared &shared) {
                 return product.b_major == K_MAJOR ? stack_box(k, column, tile.expert)
                                                   : stack_box(column, k, tile.expert);
             };
+            ask_for_tile(steps - step == CLAIM_STEPS);
             Barrier &loaded = shared.loaded[clock % A_STAGES];
             const uint32_t to = shared_address(&shared.b[stage]);
             const int4 at[] = {place(cluster_rank()), place(cluster_rank() + CLUSTER_BLOCKS)};

@@ -45,12 +45,14 @@ struct Team {
     DEVICE void take_step(Multiply multiply) {
         const uint32_t a_stage = clock % A_STAGES;
         shared.loaded[a_stage].wait(clock / A_STAGES);
+        if (product.index)
+            fence_async_proxy();
         await_turn(team);
         multiply(descriptor_of(&shared.a[0][team]) + a_stage * (sizeof shared.a[0] >> 4),
                  descriptor_of(&shared.b[0]) + b_stage * (sizeof shared.b[0] >> 4));
         pass_turn(1 - team);
         wgmma_wait<0>();
-        arrive_if(lane_id() < CLUSTER_BLOCKS, consumed + a_stage * sizeof(Barrier));
+        arrive_in_cluster_if(lane_id() < CLUSTER_BLOCKS, consumed + a_stage * sizeof(Barrier));
         clock++;
         b_stage = b_stage + 1 == B_STAGES ? 0 : b_stage + 1;
     }
@@ -145,9 +147,8 @@ struct Team {
     DEVICE void hand_over(Stage fill) {
         shared.drained[team].wait(handed++ - 1);
         fill();
-        fence_for_copy_engine();
-        sync_warp();
-        arrive_if(lane_id() == 0, shared.staged[team].address());
+        fence_async_proxy();
+        shared.staged[team].arrive();
     }
 
     template <int BOXES>

@@ -14,7 +14,7 @@ struct RowProduct {
 
     bool acceptable(const void *device) const {
         return is_hopper(device) && loadable(x, index) && mappable(as_stored(w)) &&
-               countable(rows, experts(), 1, w.shape[1]) &&
+               countable(rows, experts(), 1, w.shape[1]) && w.shape[2] <= INT32_MAX / 2 &&
                (!moe_present(&bias) ||
                 (rows_aligned(bias, sizeof(uint32_t)) && w.shape[1] % 2 == 0));
     }

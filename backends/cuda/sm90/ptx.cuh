@@ -59,6 +59,13 @@ struct Barrier {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
     }
 
+    DEVICE void arrive(bool condition = true) {
+        asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %1, 0;\n\t"
+                     "@p mbarrier.arrive.shared::cta.b64 _, [%0];\n\t}" ::"r"(address()),
+                     "r"(uint32_t(condition))
+                     : "memory");
+    }
+
     /* Arrives, and makes the phase wait for this many bytes of copies too. */
     DEVICE void arrive_expecting(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
@@ -104,8 +111,8 @@ struct Barrier {
     }
 };
 
-/* Arrives on a barrier of this block, or of another by way of in_block. */
-DEVICE void arrive_if(bool condition, uint32_t barrier) {
+/* Arrives on a barrier of any block of the cluster, given by in_block. */
+DEVICE void arrive_in_cluster_if(bool condition, uint32_t barrier) {
     asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %1, 0;\n\t"
                  "@p mbarrier.arrive.shared::cluster.b64 _, [%0];\n\t}" ::"r"(barrier),
                  "r"(uint32_t(condition))
@@ -121,8 +128,9 @@ DEVICE void fence_barrier_init() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-/* Shows this thread's writes to shared memory to the copy engine. */
-DEVICE void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+/* Shows the writes to shared memory that this thread has made or seen to the copy engine and wgmma.
+ */
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /* ---- The copy engine (TMA): boxes of a tensor with four axes, the contiguous one first ---- */
 

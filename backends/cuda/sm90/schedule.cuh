@@ -12,8 +12,11 @@
 #include "portable/warp.cuh"
 #include "product.cuh"
 
+/* A claim takes about this many steps to reach the loads. Any earlier, and a busy cluster would
+ * hold a tile that an idle one could take. */
+constexpr int CLAIM_STEPS = 8;
+
 constexpr int SCHEDULE_THREADS = 256;
-constexpr int SHORT_STEPS = 8;
 constexpr int MOST_SORTED = 1024; /* with more experts than this, no single one is a long job */
 
 /* Calls visit(band) on every thread, for each expert and, as UNOWNED, the rows before and after
@@ -128,7 +131,7 @@ DEVICE Tile gradient_tile(const Product &product, uint32_t number) {
             uint16_t(within / band_tiles)};
 }
 
-/* One thread of the cluster: posts tiles to both blocks, one ahead of the loads. */
+/* One thread of the cluster: posts tiles to both blocks, just ahead of the loads. */
 DEVICE void post_tiles(const Product &product, Shared &shared) {
     const uint32_t clusters = gridDim.x / CLUSTER_BLOCKS;
     uint32_t count = product.n_tiles;
@@ -141,8 +144,10 @@ DEVICE void post_tiles(const Product &product, Shared &shared) {
     const auto claim = [&] {
         return clusters + (product.schedule ? atomicAdd(&product.schedule->claimed, 1) : number);
     };
-    /* A short tile is over before a claim comes back, so those are claimed as early as can be. */
-    const bool eager = !product.weight_gradient && product.k_width <= SHORT_STEPS * BOX;
+    /* A short tile is over before a claim comes back. Given plenty, those are claimed in advance.
+     */
+    const bool eager = !product.weight_gradient && product.run_steps < CLAIM_STEPS &&
+                       count > 4 * TILE_SLOTS * clusters;
     for (uint32_t turn = 0;;) {
         const uint32_t next = eager ? claim() : 0;
         Tile tile = {NO_MORE, 0, 0, 0, 0};
@@ -180,7 +185,7 @@ DEVICE void for_each_tile(Shared &shared, Body body) {
                            int(shuffle(words.z, 0)), uint16_t(place), uint16_t(place >> 16)};
         if (tile.expert == NO_MORE)
             return;
-        arrive_if(lane_id() == 0, in_block(shared.taken[slot].address(), 0));
+        arrive_in_cluster_if(lane_id() == 0, in_block(shared.taken[slot].address(), 0));
         body(tile);
     }
 }
