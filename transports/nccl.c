@@ -1,7 +1,8 @@
-/* Device memory over NCCL, on the stream. Every function leaves the thread's current device as it
+/* Device memory over NCCL, on the stream. Every function leaves the thread's current context as it
  * was. */
 #include <moe/transport.h>
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 #include <sched.h>
@@ -33,18 +34,33 @@ static moe_status outcome(nccl_state *self, ncclResult_t result, moe_error *erro
                   error);
 }
 
-/* Returns the device that was current. A failure here shows in the calls that follow. */
-static int use_device(int ordinal) {
-    int previous = ordinal;
-    (void)cudaGetDevice(&previous);
-    if (previous != ordinal)
-        (void)cudaSetDevice(ordinal);
+/* The plugin loads without a driver, and a function that it lacks is NULL. */
+static void find_in_driver(const char *name, void *function) {
+    (void)cudaGetDriverEntryPointByVersion(name, function, 12000, cudaEnableDefault, NULL);
+}
+
+/* Returns the context that was current. A failure here shows in the calls that follow. */
+static CUcontext enter_device(int ordinal) {
+    CUresult (*get_current)(CUcontext *) = NULL;
+    CUcontext previous = NULL;
+    find_in_driver("cuCtxGetCurrent", (void *)&get_current);
+    if (get_current)
+        (void)get_current(&previous);
+    (void)cudaSetDevice(ordinal);
     return previous;
+}
+
+/* cudaSetDevice would not do: for a thread that had no context, it would make one on device 0. */
+static void leave_device(CUcontext previous) {
+    CUresult (*set_current)(CUcontext) = NULL;
+    find_in_driver("cuCtxSetCurrent", (void *)&set_current);
+    if (set_current)
+        (void)set_current(previous);
 }
 
 static moe_status exchange(void *state, const moe_exchange *list, moe_error *error) {
     nccl_state *self = state;
-    const int previous = use_device(self->ordinal);
+    CUcontext previous = enter_device(self->ordinal);
     ncclResult_t result = ncclGroupStart();
     for (int32_t i = 0; result == ncclSuccess && i < list->send_count; i++)
         result = ncclSend(list->sends[i].data, list->sends[i].bytes, ncclUint8, list->sends[i].peer,
@@ -56,13 +72,13 @@ static moe_status exchange(void *state, const moe_exchange *list, moe_error *err
     /* A communicator that was made non-blocking has not enqueued the group yet. */
     while (ended == ncclInProgress && ncclCommGetAsyncError(self->comm, &ended) == ncclSuccess)
         sched_yield();
-    use_device(previous);
+    leave_device(previous);
     return outcome(self, result == ncclSuccess ? ended : result, error);
 }
 
 static moe_status wait_for_stream(void *state, void *stream, moe_error *error) {
     nccl_state *self = state;
-    const int previous = use_device(self->ordinal);
+    CUcontext previous = enter_device(self->ordinal);
     const time_t started = time(NULL);
     ncclResult_t result = ncclSuccess;
     cudaError_t progress = cudaSuccess;
@@ -70,7 +86,7 @@ static moe_status wait_for_stream(void *state, void *stream, moe_error *error) {
            ncclCommGetAsyncError(self->comm, &result) == ncclSuccess && result == ncclSuccess &&
            time(NULL) - started < PATIENCE_SECONDS)
         sched_yield();
-    use_device(previous);
+    leave_device(previous);
     if (progress == cudaSuccess || result != ncclSuccess)
         return outcome(self, result, error);
     self->failed = true;
@@ -82,8 +98,11 @@ static moe_status wait_for_stream(void *state, void *stream, moe_error *error) {
 
 static void close_transport(void *state) {
     nccl_state *self = state;
-    if (self->owned)
+    if (self->owned) {
+        CUcontext previous = enter_device(self->ordinal);
         (self->failed ? ncclCommAbort : ncclCommDestroy)(self->comm);
+        leave_device(previous);
+    }
     free(self);
 }
 
@@ -138,10 +157,10 @@ static moe_status connect_transport(const moe_transport *over, int32_t ordinal,
     if (status != MOE_OK)
         return status;
     nccl_state made = {.owned = true};
-    const int previous = use_device(ordinal);
+    CUcontext previous = enter_device(ordinal);
     if (card.result == ncclSuccess)
         card.result = ncclCommInitRank(&made.comm, over->ranks, card.id, over->rank);
-    use_device(previous);
+    leave_device(previous);
     return card.result == ncclSuccess ? adopt(made, transport, error)
                                       : outcome(&made, card.result, error);
 }

@@ -40,6 +40,13 @@ if(TARGET moe_transport_nccl)
   set_tests_properties(cluster.nccl PROPERTIES SKIP_RETURN_CODE 77
     ENVIRONMENT "NCCL_SOCKET_IFNAME=lo;NCCL_IB_DISABLE=1")
 
+  add_executable(moe_cluster_nccl_contexts nccl_contexts.c ${PROJECT_SOURCE_DIR}/transports/nccl.c)
+  target_include_directories(moe_cluster_nccl_contexts SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  target_compile_options(moe_cluster_nccl_contexts PRIVATE -Wno-unused-parameter)
+  target_link_libraries(moe_cluster_nccl_contexts PRIVATE
+    moe::moe ${NCCL_LIBRARY} CUDA::toolkit Check::static)
+  add_test(NAME cluster.nccl_contexts COMMAND moe_cluster_nccl_contexts)
+
   add_test(NAME cluster.nccl_needs_cuda
     COMMAND ${launch} cpu,cpu $<TARGET_FILE:moe_command> bench --transport nccl)
   set_tests_properties(cluster.nccl_needs_cuda PROPERTIES
