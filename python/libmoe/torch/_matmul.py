@@ -28,7 +28,7 @@ def _empty_product(call: SimpleNamespace) -> dict[str, Tensor]:
 
 
 def _gradient(backward: Backward) -> dict[str, Tensor]:
-    saved, wanted, grads = backward
+    saved, wanted, grads, _ = backward
     w, offsets = saved["w"], saved["offsets"]
     g = dense_rows(grads["out"]).to(w.dtype)
     outputs, gradients = parameter_gradients(backward, _PARAMETERS)

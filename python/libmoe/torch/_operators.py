@@ -56,13 +56,18 @@ def _option_arguments(options: Sequence[str]) -> list[str]:
 
 
 class Writer:
-    """A C operation as it is: it writes into tensors that the caller gives, and has no gradient."""
+    """A C operation as it is: it writes into tensors that the caller gives, and has no gradient.
 
-    def __init__(self, operation: str, options: str = "") -> None:
+    `overwrites` are flags that spend an input. The operator's schema promises not to, so they are
+    off in a call through the dispatcher.
+    """
+
+    def __init__(self, operation: str, options: str = "", overwrites: str = "") -> None:
         operands = SIGNATURES[operation].operands
         self.tensors = tuple(operands)
         self.options = tuple(options.split())
-        self._launcher = Launcher(operation, self.tensors, self.options)
+        self._overwrites = tuple(overwrites.split())
+        self._launcher = Launcher(operation, self.tensors, self.options + self._overwrites)
         arguments = [
             f"Tensor({name}!)? {name}" if operand.output else f"Tensor? {name}"
             for name, operand in operands.items()
@@ -72,7 +77,9 @@ class Writer:
 
     def _real(self, *arguments: Any) -> None:
         count = len(self.tensors)
-        self._launcher.launch(arguments[:count], arguments[count:])
+        self._launcher.launch(
+            arguments[:count], arguments[count:] + (False,) * len(self._overwrites)
+        )
 
     def __call__(self, given: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Takes operands and options by name, and from `given` those that the operation has."""
@@ -83,7 +90,7 @@ class Writer:
         if _intercepted(present[0], present):
             self.op(*[None if tensor is None else tensor.detach() for tensor in tensors], *options)
         else:
-            self._launcher.launch(tensors, options)
+            self._launcher.launch(tensors, options + tuple([values[n] for n in self._overwrites]))
 
 
 class Backward(NamedTuple):

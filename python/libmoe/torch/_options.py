@@ -33,9 +33,8 @@ _MEMBERS = {
 # C reads 0 as "the default", which is not what a caller who wrote 0 means.
 _NEVER_ZERO = {"scale", "alpha", "limit", "groups", "keep_groups", "align", "capacity"}
 
-# Beside overwrite_h, which ends its struct, the other options decide which results there are.
+# The options that are no member of an argument struct decide which results there are.
 SCHEMA_TYPES = _MEMBERS | {
-    "overwrite_h": "bool",
     "train": "bool",
     "dtype": "ScalarType",
     "local_experts": "SymInt",

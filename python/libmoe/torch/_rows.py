@@ -42,7 +42,7 @@ def slot_products(rows: Tensor, tokens: Tensor, saved: dict[str, Any]) -> Tensor
 
 
 def _gather_gradient(backward: Backward) -> dict[str, Tensor | None]:
-    saved, wanted, grads = backward
+    saved, wanted, grads, _ = backward
     drows = dense_rows(grads["out"])
     return {
         "src": combined(drows, saved) if "src" in wanted else None,
@@ -51,7 +51,7 @@ def _gather_gradient(backward: Backward) -> dict[str, Tensor | None]:
 
 
 def _combine_gradient(backward: Backward) -> dict[str, Tensor | None]:
-    saved, wanted, grads = backward
+    saved, wanted, grads, _ = backward
     dout = dense_rows(grads["out"])
     return {
         "src": gathered(dout, saved) if "src" in wanted else None,
