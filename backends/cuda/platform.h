@@ -51,6 +51,22 @@
 
 /* ---- Launching ---- */
 
+/* The limit belongs to the kernel, so threads that need different sizes agree on the largest. */
+inline cudaError_t grant_shared_memory(const gpu_device &device, const void *kernel) {
+    const auto place = reinterpret_cast<uintptr_t>(kernel) % GPU_GRANT_PLACES;
+    auto *granted = const_cast<const void **>(&device.granted[place]);
+    if (__atomic_load_n(granted, __ATOMIC_ACQUIRE) == kernel)
+        return cudaSuccess;
+    cudaFuncAttributes needs;
+    cudaError_t status = cudaFuncGetAttributes(&needs, kernel);
+    if (status == cudaSuccess)
+        status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                      device.shared_bytes - int(needs.sharedSizeBytes));
+    if (status == cudaSuccess)
+        __atomic_store_n(granted, kernel, __ATOMIC_RELEASE);
+    return status;
+}
+
 /* Enqueues a kernel on the current device. Where its code has await_earlier_kernels, the launch
  * may overlap the end of the kernel before it. */
 template <class... Params>
@@ -58,12 +74,8 @@ gpuError_t gpu_launch(const gpu_device &device, gpuStream_t stream, void (*kerne
                       dim3 grid, dim3 block, size_t shared_bytes, Params... params) {
     constexpr size_t ALWAYS_GRANTED = 32 << 10; /* of 48 KB; the rest is for static arrays */
     if (shared_bytes > ALWAYS_GRANTED) {
-        /* The limit belongs to the kernel, so threads that ask for different sizes must agree. */
-        cudaFuncAttributes needs;
-        cudaError_t status = cudaFuncGetAttributes(&needs, kernel);
-        if (status == cudaSuccess && needs.maxDynamicSharedSizeBytes < int(shared_bytes))
-            status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                          device.shared_bytes - int(needs.sharedSizeBytes));
+        const cudaError_t status =
+            grant_shared_memory(device, reinterpret_cast<const void *>(kernel));
         if (status != cudaSuccess)
             return status;
     }

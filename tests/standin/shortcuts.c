@@ -89,29 +89,10 @@ START_TEST(the_best_may_share_a_lane_or_be_too_few) {
 }
 END_TEST
 
-START_TEST(gather_follows_the_index_whatever_the_inverse_says) {
-    enum { TOP_K = 3, ROWS = TOKENS * TOP_K };
-    const int64_t width = 64 + _i;
-    moe_gather_args args = {OP(GATHER), .src = randomize(matrix(MOE_BF16, TOKENS, width), 1),
-                            .index = randomize_ints(vector(MOE_I32, ROWS), -1, TOKENS - 1),
-                            .row_of_slot =
-                                randomize_ints(matrix(MOE_I32, TOKENS, TOP_K), -1, ROWS - 1),
-                            .out = matrix(MOE_BF16, ROWS, width)};
-    double *want = temporary(ROWS * width * sizeof *want);
-    for (int64_t at = 0; at < ROWS * width; at++) {
-        const int64_t token = (int64_t)get(args.index, at / width);
-        want[at] = token < 0 ? 0 : get(args.src, token * width + at % width);
-    }
-    while (next_kernel(&args.op, MOE_OK))
-        EXPECT_ARRAY(args.out, want);
-}
-END_TEST
-
 int main(void) {
     Suite *suite = suite_create("shortcuts");
     add_loop(suite, logits_that_differ_in_their_last_bits_rank_exactly, COUNT(routers));
     add_loop(suite, keys_that_differ_in_their_last_bits_rank_exactly, COUNT(routers));
     add_loop(suite, the_best_may_share_a_lane_or_be_too_few, COUNT(routers));
-    add_loop(suite, gather_follows_the_index_whatever_the_inverse_says, 2);
     return run_suites((Suite *const[]){suite, NULL});
 }

@@ -4,6 +4,8 @@
 
 #include <stdint.h>
 
+enum { GPU_GRANT_PLACES = 1021 }; /* a prime, and many times the kernels that need one */
+
 typedef struct gpu_device {
     int32_t ordinal;
     int32_t processors;   /* multiprocessors, or compute units */
@@ -14,6 +16,9 @@ typedef struct gpu_device {
      */
     uint32_t *fault;
     uint32_t *host_fault;
+    /* Kernels that have been granted all the shared memory, each at its address modulo the length.
+     * One that another has displaced is granted it again. */
+    const void *granted[GPU_GRANT_PLACES];
 } gpu_device;
 
 #endif

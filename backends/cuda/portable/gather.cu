@@ -90,9 +90,13 @@ DEVICE void copy_row(const Gather &call, int row, Source source, Piece piece) {
 template <class T, int N>
 __global__ void __launch_bounds__(TILE_THREADS) gather_by_row(Gather call, Tiling tiling) {
     await_earlier_kernels();
-    tiling.for_each_piece([&](int row, Piece piece) {
+    const auto copy = [&](int row, Piece piece) {
         copy_row<T, N, false>(call, row, call.source_of(row), piece);
-    });
+    };
+    if (tiling.lanes() >= WARP)
+        tiling.for_each_warp_piece(copy);
+    else
+        tiling.for_each_piece(copy);
 }
 
 /* Each lane offers a row and its source. Calls copy(row, source) in all lanes for those `wanted`.

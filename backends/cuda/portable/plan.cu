@@ -1,13 +1,15 @@
 /* plan: one block if the work is small, and otherwise a launch that counts and one that places. */
-#include <math.h>
-
 #include "kernels.h"
 #include "plan.cuh"
 
 namespace {
 
-/* Every block reads the whole table. Reading this many entries costs as much as placing a slot. */
-constexpr double ENTRIES_PER_SLOT = 16;
+/* Larger tiles are for blocks that have more slots. */
+constexpr int USUAL_STEPS = 4, USUAL_TILE = USUAL_STEPS * PLAN_THREADS;
+
+/* Small tiles are sorted sooner, but every block reads the whole table, which has a row for each.
+ * So tiles are small only while the table is, and blocks take several to keep it within a limit. */
+constexpr int64_t SMALL_TABLE = 8 << 10, LARGEST_TABLE = 128 << 10;
 
 /* A binary search gives offsets that ascend even if the tokens do not. */
 DEVICE void write_slot_offsets(const Plan &plan) {
@@ -26,8 +28,8 @@ __global__ void __launch_bounds__(PLAN_THREADS) plan_count(Plan plan) {
     await_earlier_kernels();
     const Window window = plan.window();
 #pragma unroll 1
-    for (uint32_t tile = plan.first_slot(); tile < plan.end_slot(); tile += PLAN_TILE) {
-        const LaneSlots<PLAN_STEPS> lane(plan.source, tile, plan.end_slot());
+    for (uint32_t tile = plan.first_slot(); tile < plan.end_slot(); tile += USUAL_TILE) {
+        const LaneSlots<USUAL_STEPS> lane(plan.source, tile, plan.end_slot());
 #pragma unroll
         for (int expert : lane.experts)
             if (window.holds(expert))
@@ -58,16 +60,19 @@ int64_t work_of(const Plan &plan) {
 }
 
 bool needs_table(const Plan &plan) {
-    return work_of(plan) > PLAN_TILE || plan.source.local_experts > PLAN_WINDOW;
+    return work_of(plan) > USUAL_TILE || plan.source.local_experts > PLAN_WINDOW;
 }
 
 dim3 grid_of(const Plan &plan, const gpu_device &device) {
     const int experts = most(plan.source.local_experts, 1),
               windows = ceil_div(experts, PLAN_WINDOW);
-    const auto balanced = int64_t(sqrt(ENTRIES_PER_SLOT * double(work_of(plan)) / experts));
-    const int64_t blocks = most(balanced, least(ceil_div(work_of(plan), PLAN_TILE), 2 * balanced));
-    const int64_t limit = least(ceil_div(work_of(plan), PLAN_THREADS), device.processors);
-    return {unsigned(most(least(blocks, limit), 1)), unsigned(windows)};
+    const int64_t few = least(SMALL_TABLE / experts, device.processors);
+    const int64_t work = work_of(plan);
+    const int tile = work <= few * PLAN_THREADS ? PLAN_THREADS
+                     : work <= few * USUAL_TILE ? USUAL_TILE
+                                                : PLAN_TILE;
+    const int64_t limit = least(LARGEST_TABLE / experts, 2 * device.processors);
+    return {unsigned(most(least(ceil_div(work, tile), limit), 1)), unsigned(windows)};
 }
 
 int64_t accepts(void *device, const moe_op *op) {
@@ -95,8 +100,11 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
         if (status != MOE_OK)
             return status;
     }
-    return plan.slots_per_block <= PLAN_THREADS ? place<1>(launch, plan, grid)
-                                                : place<PLAN_STEPS>(launch, plan, grid);
+    if (plan.slots_per_block <= PLAN_THREADS)
+        return place<1>(launch, plan, grid);
+    if (plan.slots_per_block <= USUAL_TILE)
+        return place<USUAL_STEPS>(launch, plan, grid);
+    return place<PLAN_MAX_STEPS>(launch, plan, grid);
 }
 
 } // namespace

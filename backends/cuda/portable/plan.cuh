@@ -84,22 +84,26 @@ inline Plan plan_of(const moe_plan_args &args, const gpu_device &device) {
 
 /* Thread e gets the slots of the window's expert e in earlier blocks, and in all of them. Threads
  * beyond a narrow window take some of the table's rows. */
-DEVICE Scan<int> read_table(const Plan &plan, Window window) {
-    constexpr int IN_FLIGHT = 32;
+DEVICE Scan<int> read_table(const int32_t *table, uint32_t length, Window window) {
+    constexpr int IN_FLIGHT = 16;
     __shared__ Scan<int> parts[PLAN_THREADS];
     const int shift = 32 - __clz(most(window.size, WARP) - 1), width = 1 << shift;
     const int expert = int(threadIdx.x) & (width - 1);
-    const uint32_t length = plan.source.local_experts, step = (PLAN_THREADS >> shift) * length;
+    const uint32_t step = (PLAN_THREADS >> shift) * length;
     const uint32_t own = blockIdx.x * length, end = gridDim.x * length;
     Scan<int> sums = {0, 0};
 #pragma unroll 1
-    for (uint32_t first = (threadIdx.x >> shift) * length + window.first + expert; first < end;
-         first += IN_FLIGHT * step) {
+    for (uint32_t row = (threadIdx.x >> shift) * length; row < end; row += IN_FLIGHT * step) {
+        const uint32_t first = row + window.first + expert;
+        int counts[IN_FLIGHT];
 #pragma unroll
-        for (uint32_t i = 0, at = first; i < IN_FLIGHT; i++, at += step) {
-            const int count = at < end ? plan.table[at] : 0;
-            sums.before += at < own ? count : 0;
-            sums.total += count;
+        for (int i = 0; i < IN_FLIGHT; i++)
+            counts[i] = first + i * step < end ? table[first + i * step] : 0;
+            /* Last first, or the compiler may add each as it comes, and wait for each in turn. */
+#pragma unroll
+        for (int i = IN_FLIGHT - 1; i >= 0; i--) {
+            sums.before = first + i * step < own ? sums.before + counts[i] : sums.before;
+            sums.total += counts[i];
         }
     }
     parts[threadIdx.x] = sums;
@@ -178,7 +182,8 @@ DEVICE void write_maps(const Plan &plan, Window window, const SortedTile<STEPS> 
     for (int i = 0; i < STEPS; i++) {
         const int place = i * int(blockDim.x) + int(threadIdx.x);
         if (place < tile.start.total) {
-            const auto [slot, expert] = memory.sorted[place];
+            const SortedSlot sorted = memory.sorted[place];
+            const int slot = int(tile.origin + sorted.slot), expert = window.first + sorted.expert;
             const AnyInts &tokens = plan.source.tokens;
             const auto token = int(tokens.data ? tokens.get(slot) : uint32_t(slot) / plan.top_k);
             if (plan.within_capacity(row_at(place, expert), expert))
@@ -197,7 +202,8 @@ DEVICE void write_maps(const Plan &plan, Window window, const SortedTile<STEPS> 
 }
 
 /* Needs plan.threads(STEPS) threads or more, all PLAN_THREADS with a table, and
- * plan.shared_bytes(STEPS). It calls await_table() once, before it reads the table or writes. */
+ * plan.shared_bytes(STEPS), and STEPS must cover a tile. It calls await_table() once, before it
+ * reads the table or writes. */
 template <int STEPS, class Await>
 DEVICE void plan_block(const Plan &plan, Await await_table) {
     const Window window = plan.window();
@@ -209,8 +215,9 @@ DEVICE void plan_block(const Plan &plan, Await await_table) {
                                      memory);
         if (first == begin) {
             await_table();
-            const Scan<int> slots =
-                plan.table ? read_table(plan, window) : Scan<int>{0, tile.count};
+            const Scan<int> slots = plan.table
+                                        ? read_table(plan.table, plan.source.local_experts, window)
+                                        : Scan<int>{0, tile.count};
             next_row = lay_out(plan, window, slots, tile.start);
         }
         if (int(threadIdx.x) < window.size)

@@ -8,7 +8,7 @@
 #include "elements.cuh"
 #include "warp.cuh"
 
-constexpr int PLAN_THREADS = 512, PLAN_STEPS = 4, PLAN_TILE = PLAN_THREADS * PLAN_STEPS;
+constexpr int PLAN_THREADS = 512, PLAN_MAX_STEPS = 8, PLAN_TILE = PLAN_THREADS * PLAN_MAX_STEPS;
 
 /* A block sees a window of the experts, with a thread for each. */
 constexpr int PLAN_WINDOW = PLAN_THREADS;
@@ -72,8 +72,9 @@ struct LaneSlots {
     }
 };
 
-struct SortedSlot {
-    int slot, expert;
+/* Counted from the tile's first slot, and from the window's first expert. */
+struct __align__(4) SortedSlot {
+    uint16_t slot, expert;
 };
 
 /* A tile's shared memory. */
@@ -111,6 +112,7 @@ DEVICE int count_step(uint32_t *counter, bool counts) {
 
 template <int STEPS>
 struct SortedTile : LaneSlots<STEPS> {
+    uint32_t origin;   /* the tile's first slot */
     int places[STEPS]; /* of the lane's slots */
     int count;         /* thread e: the slots of the window's expert e */
     Scan<int> start;   /* thread e: the first place of that expert; and the places in all */
@@ -118,7 +120,7 @@ struct SortedTile : LaneSlots<STEPS> {
     /* For the whole block. memory.sorted is ready after the next barrier. */
     DEVICE SortedTile(const SlotSource &source, uint32_t tile, uint32_t tile_end, Window window,
                       const TileMemory &memory)
-        : LaneSlots<STEPS>(source, tile, tile_end), places(), count(0) {
+        : LaneSlots<STEPS>(source, tile, tile_end), origin(tile), places(), count(0) {
         uint32_t *counters = memory.counters + warp_id() * window.size - window.first;
         const bool has_slots = this->first < tile_end;
         if (has_slots) {
@@ -145,7 +147,8 @@ struct SortedTile : LaneSlots<STEPS> {
         for (int i = 0; i < STEPS; i++)
             if (const int expert = this->experts[i]; window.holds(expert)) {
                 places[i] += memory.starts[expert - window.first] + int(counters[expert]);
-                memory.sorted[places[i]] = {int(this->slot(i)), expert};
+                memory.sorted[places[i]] = {uint16_t(this->slot(i) - tile),
+                                            uint16_t(expert - window.first)};
             }
     }
 

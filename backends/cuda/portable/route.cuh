@@ -197,7 +197,7 @@ struct Route {
 /* Routes the token whose logits are logit(expert) and whose slots start at `first_slot`. Lane k
  * returns its slot k. With K up to 32 that may be all the caller needs, and it may pass null for
  * the weights, and for the ids unless they are replayed. Without HOLD it is slower for
- * up to 512 experts, and half the code. */
+ * up to 256 experts, and half the code. */
 template <bool HOLD = true, class Logits>
 DEVICE Route route_token(const Router &router, Logits logit, AnyInts ids, float *weights,
                          int first_slot) {
@@ -214,8 +214,6 @@ DEVICE Route route_token(const Router &router, Logits logit, AnyInts ids, float 
         id = keys.template choose_held<4>();
     } else if (HOLD && keys.fit(8)) {
         id = keys.template choose_held<8>();
-    } else if (HOLD && keys.fit(16)) {
-        id = keys.template choose_held<16>();
     } else {
         keys.find_scores();
         if (!routing.replay)

@@ -37,12 +37,13 @@ struct Held {
 
     /* Zeros past the row's end, and throughout unless it is `present`. */
     DEVICE void load(const T *row, Piece piece, bool present = true) {
+        piece.end = present ? piece.end : 0;
         const T *first = row + piece[0] * N;
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
             const T *at = first + i * piece.step * N;
             vectors[i] = {};
-            if (present & piece.has(i))
+            if (piece.has(i))
                 vectors[i] = Vector<T, N>::load(at);
         }
     }
@@ -105,7 +106,8 @@ struct Tiling {
         });
     }
 
-    /* The same with 32 lanes or more on a row, each warp's vectors being consecutive. */
+    /* The same with 32 lanes or more on a row, each warp's vectors being consecutive. The step is
+     * then a constant, and addresses cost nothing. */
     template <class Body>
     DEVICE void for_each_warp_piece(Body body) const {
         for_each_piece([&](int row, Piece piece) {
