@@ -59,7 +59,7 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
     if (moe_elements(&args->row_of_slot) && out.shape[1] >= WIDE_ROW) {
         const moe_status status = enqueue_as(launch, call, "gather_tokens", src.shape[0]);
         return status ? status
-                      : enqueue_as(launch, call, "gather_zeros",
+                      : enqueue_as(launch, call, "gather_missed",
                                    units_for(launch->device, out.shape[0]));
     }
     const int64_t band_units =

@@ -41,6 +41,24 @@ START_TEST(gather_gives_zeros_where_there_is_no_slot) {
 }
 END_TEST
 
+START_TEST(gather_follows_the_index_whatever_the_inverse_says) {
+    enum { TOKENS = 48, TOP_K = 3, ROWS = TOKENS * TOP_K };
+    const int64_t width = (_i < 2 ? 64 : 512) + _i % 2;
+    moe_gather_args args = {OP(GATHER), .src = randomize(matrix(MOE_BF16, TOKENS, width), 1),
+                            .index = randomize_ints(vector(MOE_I32, ROWS), -1, TOKENS - 1),
+                            .row_of_slot =
+                                randomize_ints(matrix(MOE_I32, TOKENS, TOP_K), -1, ROWS - 1),
+                            .out = matrix(MOE_BF16, ROWS, width)};
+    double *want = temporary(ROWS * width * sizeof *want);
+    for (int64_t at = 0; at < ROWS * width; at++) {
+        const int64_t token = (int64_t)get(args.index, at / width);
+        want[at] = token < 0 ? 0 : get(args.src, token * width + at % width);
+    }
+    while (next_kernel(&args.op, MOE_OK))
+        EXPECT_ARRAY(args.out, want);
+}
+END_TEST
+
 static const int64_t widths[] = {1, 3, 15, 16, 17, 255, 4097};
 
 START_TEST(gather_copies_bytes_of_any_width_and_alignment) {
@@ -196,6 +214,7 @@ Suite *movement_suite(void) {
     Suite *suite = suite_create("movement");
     add_loop(suite, gather_gives_zeros_where_there_is_no_source, 2 * COUNT(forms));
     add_loop(suite, gather_gives_zeros_where_there_is_no_slot, 2 * COUNT(forms));
+    add_loop(suite, gather_follows_the_index_whatever_the_inverse_says, 4);
     add_loop(suite, gather_copies_bytes_of_any_width_and_alignment, 2 * COUNT(widths));
     add_loop(suite, a_slot_without_a_row_adds_nothing_and_takes_no_gradient, 2 * COUNT(forms));
     add_loop(suite, combine_adds_in_place, COUNT(forms));

@@ -82,7 +82,8 @@ KERNEL(LANES) gather_bytes(GATHER_PARAMETERS) {
     }
 }
 
-/* A unit reads one token and writes all its rows. gather_zeros follows, for the other rows. */
+/* A unit reads one token and writes the rows that both maps give it. gather_missed follows, for the
+ * other rows, so the result is that of the index even if row_of_slot is not its inverse. */
 KERNEL(LANES) gather_tokens(GATHER_PARAMETERS) {
     OPEN_GATHER;
     EACH_UNIT(token) {
@@ -94,28 +95,45 @@ KERNEL(LANES) gather_tokens(GATHER_PARAMETERS) {
             for (int i = 0; i < IN_FLIGHT; i++)
                 bits[i] = fetch(src, token, column + i * LANES * PIECE);
             for (int slot = slots.begin; slot < slots.end; slot++) {
-                const int row = lookup(row_of_slot, slot, out.rows);
-                if (row < 0)
+                const int row = peek(row_of_slot, slot);
+                if (row < 0 || row >= out.rows)
                     continue;
-                const float weight = factor_at(weights, present(slot_of_row) ? slot : row);
+                const Origin from = origin_of(origins, row);
+                if (from.token != token)
+                    continue;
 #pragma unroll
                 for (int i = 0; i < IN_FLIGHT; i++)
-                    put_weighted(out, row, column + i * LANES * PIECE, bits[i], weights, weight);
+                    put_weighted(out, row, column + i * LANES * PIECE, bits[i], weights,
+                                 from.weight);
             }
         }
     }
 }
 
-/* A unit is LANES rows. Each lane looks up one, and the team zeroes those without a token. */
-KERNEL(LANES) gather_zeros(GATHER_PARAMETERS) {
+INLINE bool inverse_reaches(Tensor row_of_slot, Tensor slot_offsets, int token, int row) {
+    const Span slots = token_slots(row_of_slot, slot_offsets, token);
+    bool reached = false;
+    for (int slot = slots.begin; slot < slots.end; slot++)
+        reached |= peek(row_of_slot, slot) == row;
+    return reached;
+}
+
+/* A unit is LANES rows. Each lane looks up one, and the team writes those that no token did. */
+KERNEL(LANES) gather_missed(GATHER_PARAMETERS) {
     OPEN_GATHER;
     TEAM(team);
     EACH_UNIT(unit) {
-        const long row = unit * LANES + LANE;
-        const bool empty = row < out.rows && origin_of(origins, row).token < 0;
-        for (ulong lanes = team_any(team, (ulong)empty << LANE); lanes; lanes &= lanes - 1) {
-            const int lowest = popcount(~lanes & (lanes - 1));
-            EACH_PIECE(column, out) { put(out, unit * LANES + lowest, column, 0); }
+        const long own = unit * LANES + LANE;
+        const int token = own < out.rows ? origin_of(origins, own).token : -1;
+        const bool missed = own < out.rows &&
+                            (token < 0 || !inverse_reaches(row_of_slot, slot_offsets, token, own));
+        for (ulong lanes = team_any(team, (ulong)missed << LANE); lanes; lanes &= lanes - 1) {
+            const int row = unit * LANES + popcount(~lanes & (lanes - 1));
+            const Origin from = origin_of(origins, row);
+            EACH_PIECE(column, out) {
+                put_weighted(out, row, column, fetch(src, from.token, column), weights,
+                             from.weight);
+            }
         }
     }
 }
