@@ -50,4 +50,14 @@ static inline moe_tensor walk_matrix(moe_walk *walk, int32_t dtype, int64_t rows
     return moe_matrix(walk_vector(walk, dtype, rows * columns).mem, dtype, rows, columns);
 }
 
+/* Rows that products and combines pass between them. Each starts on a cache line, or if it is
+ * shorter, on the 16 bytes that tensor cores need. */
+static inline moe_tensor walk_rows(moe_walk *walk, int32_t dtype, int64_t rows, int64_t columns) {
+    const int64_t line = 128 / moe_dtype_bytes(dtype);
+    const int64_t unit = columns < line ? 16 / moe_dtype_bytes(dtype) : line;
+    moe_tensor matrix = walk_matrix(walk, dtype, rows, (columns + unit - 1) / unit * unit);
+    matrix.shape[1] = columns;
+    return matrix;
+}
+
 #endif

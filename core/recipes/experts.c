@@ -32,13 +32,13 @@ void experts_recipe(moe_walk *walk, const moe_any_args *call) {
     const bool grouped = !moe_present(&maps.token_of_row);
     const int64_t rows = grouped ? tokens : maps.token_of_row.shape[0];
 
-    const moe_tensor a = walk_matrix(walk, dtype, rows, params->w2.shape[2]);
+    const moe_tensor a = walk_rows(walk, dtype, rows, params->w2.shape[2]);
     STEP(walk, matmul_act, MOE_OP_MATMUL_ACT, .activation = args->activation, .x = args->x,
          .index = maps.token_of_row, .offsets = maps.offsets, .w = params->w1, .bias = params->b1,
          .h = args->h, .a = a);
 
     const bool direct = grouped && !moe_present(&args->weights);
-    const moe_tensor y = direct ? args->out : walk_matrix(walk, dtype, rows, args->out.shape[1]);
+    const moe_tensor y = direct ? args->out : walk_rows(walk, dtype, rows, args->out.shape[1]);
     STEP(walk, matmul, MOE_OP_MATMUL, .skip_unowned = !grouped, .x = a, .offsets = maps.offsets,
          .w = params->w2, .bias = params->b2, .out = y);
     if (!grouped)

@@ -79,14 +79,14 @@ static moe_tensor place_scaled_a(moe_walk *walk, const moe_experts_grad_args *ar
         return moe_matrix(args->dparams.w1.mem, dtype, rows, width);
     if (can_hold(walk, &args->dx, bytes))
         return moe_matrix(args->dx.mem, dtype, rows, width);
-    return walk_matrix(walk, dtype, rows, width);
+    return walk_rows(walk, dtype, rows, width);
 }
 
 moe_tensor down_grad(moe_walk *walk, const moe_experts_grad_args *args) {
     const moe_maps *maps = &args->maps;
     const int64_t rows = args->h.shape[0];
     const moe_tensor dh =
-        args->overwrite_h ? args->h : walk_matrix(walk, args->h.dtype, rows, args->h.shape[1]);
+        args->overwrite_h ? args->h : walk_rows(walk, args->h.dtype, rows, args->h.shape[1]);
     const uint64_t used = walk->used;
 
     const moe_tensor scale = row_scale(walk, args);
@@ -127,7 +127,7 @@ void up_grad(moe_walk *walk, const moe_experts_grad_args *args, moe_tensor dh, m
 
     const bool combines = moe_present(&args->dx) && !is_grouped(args);
     const moe_tensor dx_rows =
-        combines ? walk_matrix(walk, dh.dtype, dh.shape[0], args->dx.shape[1]) : args->dx;
+        combines ? walk_rows(walk, dh.dtype, dh.shape[0], args->dx.shape[1]) : args->dx;
     if (moe_present(&args->dx))
         STEP(walk, matmul, MOE_OP_MATMUL, .skip_unowned = combines, .x = dh,
              .offsets = maps->offsets, .w = moe_transposed(args->params.w1), .out = dx_rows);

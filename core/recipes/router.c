@@ -1,9 +1,6 @@
 /* From tokens to a plan, and back. */
 #include "recipes.h"
 
-/* Rows of dlogits start at multiples of this many elements, as tensor cores need, whatever E is. */
-enum { ROW_ALIGNMENT = 8 };
-
 void router_recipe(moe_walk *walk, const moe_any_args *call) {
     const moe_router_args *args = &call->router;
     if (moe_present(&args->x)) {
@@ -23,10 +20,8 @@ void router_recipe(moe_walk *walk, const moe_any_args *call) {
 
 void router_grad_recipe(moe_walk *walk, const moe_any_args *call) {
     const moe_router_grad_args *args = &call->router_grad;
-    const int64_t experts = args->logits.shape[1];
-    moe_tensor dlogits = walk_matrix(walk, args->x.dtype, args->x.shape[0],
-                                     (experts + ROW_ALIGNMENT - 1) / ROW_ALIGNMENT * ROW_ALIGNMENT);
-    dlogits.shape[1] = experts;
+    const moe_tensor dlogits =
+        walk_rows(walk, args->x.dtype, args->x.shape[0], args->logits.shape[1]);
 
     STEP(walk, route_grad, MOE_OP_ROUTE_GRAD, .routing = args->routing, .logits = args->logits,
          .ids = args->ids, .dweights = args->dweights, .add = args->dlogits, .dlogits = dlogits);
