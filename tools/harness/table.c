@@ -150,6 +150,7 @@ const family large_families[] = {
          "|T=16 E=8 K=3 +expert_map|T=1 E=1 K=1|T=13" GROUPS "} {|+router_bias|+bias}"},
     {9, "layer replay=1" FUSED_DECODE DECODE_WIDTHS SCORES " {counts=40,0,3,2 K=3"
         "|T=16 E=33 K=32 repeats=1|T=5 E=8 K=4 L=3} {|unrouted=30|bad=index}"},
+    {8, "{experts|layer}" FUSED_DECODE DECODE_WIDTHS " T={17|32} {E=2 K=2|E=20 K=16 L=9}"},
     {4, "layer" FUSED_DECODE " H={8|1032} I=8 {T=16 E=2048|T=2 E=1025} K=4 L=300"},
     /* Dense products whose long k is cut into runs. At 3080 the last of eight is empty. */
     {12, "matmul -offsets -index wide=1" HALVES LAYOUTS " {|+bias} T={1|130|300} H={776|3080}"
