@@ -7,9 +7,7 @@
 #include "mainloop.cuh"
 #include "portable/activation.cuh"
 #include "rider.cuh"
-
-constexpr int EPILOGUE_WARPS = 4;
-constexpr int EPILOGUE_THREADS = EPILOGUE_WARPS * WARP;
+#include "wide.cuh"
 
 /* The two chunks of h behind one chunk of a: gate and up, or 8 interleaved pairs. */
 struct Chunks {
@@ -38,8 +36,8 @@ struct Epilogue {
     const Product &product;
     Shared &shared;
     int warp; /* within the warpgroup */
-    uint32_t received =
-        0; /* a bit for each team: the parity of the parts that it has handed over */
+    /* A bit for each team: the parity of the parts that it has handed over. */
+    uint32_t received = 0;
 
     DEVICE static int thread() { return int(threadIdx.x % EPILOGUE_THREADS); }
     DEVICE bool gated() const { return product.activation.gate_layout != MOE_GATE_NONE; }
@@ -223,47 +221,6 @@ struct Epilogue {
             with_activation<true>(options, apply);
     }
 
-    /* Calls write(address, sum) on a round of unrounded sums, with lanes along C's contiguous axis.
-     */
-    template <class Element, class Write>
-    DEVICE void for_each_wide(const Tile &tile, Part part, int team, int box, Write write) const {
-        const float *c = reinterpret_cast<const float *>(&shared.c[team]);
-        const int column = product.column(tile, box);
-        const int columns =
-            least(product.n_width - column, least(product.boxes(tile) - box, WIDE_BOXES) * BOX);
-        const int64_t stride = product.wide.stride;
-        Element *to = static_cast<Element *>(product.wide.data) +
-                      (product.weight_gradient ? tile.expert : tile.m) * product.wide_stride;
-        if (product.transpose) {
-            const int m = thread() % BOX;
-            to += column * stride + part.first + m;
-#pragma unroll 8
-            for (int n = thread() / BOX; n < (m < part.count ? columns : 0);
-                 n += EPILOGUE_THREADS / BOX)
-                write(to + n * stride, c[wide_place(m, n)]);
-        } else {
-            to += part.first * stride + column + thread();
-#pragma unroll 16
-            for (int m = 0; m < (thread() < columns ? part.count : 0); m++)
-                write(to + m * stride, c[wide_place(m, thread())]);
-        }
-    }
-
-    /* Each element has one writer, so adding in L2 is as repeatable as a load and a store, and the
-     * warp need not wait for it. */
-    DEVICE void store_wide(const Tile &tile, Part part, int team, int box) const {
-        if (!product.accumulate)
-            for_each_wide<float>(tile, part, team, box, [](float *to, float sum) { *to = sum; });
-        else if (tile.begin == tile.end)
-            return;
-        else if (product.wide.dtype == MOE_F32)
-            for_each_wide<float>(tile, part, team, box,
-                                 [](float *to, float sum) { add_to_global(to, sum); });
-        else
-            for_each_wide<T>(tile, part, team, box,
-                             [](T *to, float sum) { *to = from_float<T>(to_float(*to) + sum); });
-    }
-
     DEVICE void operator()(const Tile &tile) {
         const int rounds = product.output == WIDE ? ceil_div(product.boxes(tile), WIDE_BOXES) : 1;
 #pragma unroll 1
@@ -272,7 +229,7 @@ struct Epilogue {
             const Part part(product, tile, team);
             if (part.count == 0)
                 continue;
-            while (product.rider_tokens &&
+            while (product.rider_tokens && turn == 0 &&
                    !warp_ballot(shared.staged[team].ended(received >> team)) &&
                    ride<T>(product, shared)) {
             }
@@ -286,7 +243,7 @@ struct Epilogue {
             if (product.output == DEACTIVATE && team == 0)
                 prefetch_h(tile);
             if (product.output == WIDE)
-                store_wide(tile, part, team, turn / TEAMS * WIDE_BOXES);
+                WideRound(product, shared, tile, team, turn / TEAMS * WIDE_BOXES).store<T>();
             else if (product.output != STORE)
                 apply_activation(tile, part, team);
             if (stores)

@@ -61,7 +61,6 @@ static __global__ __cluster_dims__(CLUSTER_BLOCKS)
         shrink_registers<EPILOGUE_REGISTERS>();
         for_each_tile(shared, Epilogue<T>{product, shared, warp % EPILOGUE_WARPS});
         finish_ride<T>(product, shared);
-        await_box_stores();
     } else {
         shrink_registers<LOAD_REGISTERS>();
         const int role = warp % TEAM_WARPS;
@@ -124,6 +123,7 @@ moe_status enqueue_product(const moe_launch *launch, Product &product, int32_t d
               columns = product.transpose ? m_width : product.n_width;
     product.wide = {moe_address(launch->scratch), columns, MOE_F32};
     product.wide_stride = size;
+    product.wide_quads = columns % QUAD == 0;
     product.accumulate = false;
     const moe_status status = enqueue_tiles(launch, product, dtype, groups);
     if (status != MOE_OK)

@@ -4,6 +4,7 @@
 
 #include "kernels.h"
 #include "tensor_map.cuh"
+#include "wide.cuh"
 
 inline bool is_hopper(const void *device) { return device_of(device).capability == 90; }
 
@@ -65,6 +66,8 @@ inline void set_wide(Product &product, const moe_tensor &stack, bool accumulate)
     product.output = WIDE;
     product.wide = {data_of(stack), stack.stride[stack.rank - 2], stack.dtype};
     product.wide_stride = stack.rank == 3 ? stack.stride[0] : 0;
+    product.wide_quads =
+        rows_aligned(stack, VECTOR_BYTES) && stack.shape[stack.rank - 1] % QUAD == 0;
     product.accumulate = accumulate;
 }
 

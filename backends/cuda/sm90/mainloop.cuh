@@ -4,6 +4,7 @@
 #define MOE_SM90_MAINLOOP_CUH
 
 #include "schedule.cuh"
+#include "wide.cuh"
 
 constexpr int TEAM_WARPS = 4, TEAM_THREADS = TEAM_WARPS * WARP;
 constexpr int BOX_CHUNKS = BOX / CHUNK;
@@ -19,14 +20,6 @@ DEVICE uint32_t slice_offset(int slice) {
         return box_offset(16 * warp + lane % 16, lane / 16) ^ (slice * 32);
     return box_offset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2) +
            slice * 16 * BOX_ROW_BYTES;
-}
-
-/* Unrounded sums fill the staging boxes twice as fast, so they go in two rounds. Their places are
- * swizzled to spread rows and columns alike over the banks. */
-constexpr int WIDE_BOXES = TILE_BOXES / 2;
-
-DEVICE int wide_place(int m, int n) {
-    return m * WIDE_BOXES * BOX + (n ^ ((m & 3) << 3 | (m & 12) >> 1));
 }
 
 template <class T>

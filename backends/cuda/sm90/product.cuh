@@ -12,12 +12,15 @@
 #ifndef MOE_SM90_PRODUCT_CUH
 #define MOE_SM90_PRODUCT_CUH
 
+#include "access.cuh"
 #include "portable/combine.cuh"
+#include "portable/warp.cuh"
 #include "ptx.cuh"
 #include "wgmma.cuh"
 
 constexpr int CLUSTER_BLOCKS = 2;
 constexpr int TEAMS = 2; /* math warpgroups in a block */
+constexpr int EPILOGUE_WARPS = 4, EPILOGUE_THREADS = EPILOGUE_WARPS * WARP;
 constexpr int TILE_M = CLUSTER_BLOCKS * TEAMS * BOX;
 constexpr int TILE_BOXES = 4; /* along n, at most */
 
@@ -87,6 +90,7 @@ struct Product {
     bool transpose;      /* m is C's contiguous axis */
     AnyFloats wide;      /* the rows of C, or of its transpose */
     int64_t wide_stride; /* between experts, or runs */
+    bool wide_quads;     /* every run of four elements is whole and aligned */
     bool accumulate;
 
     moe_activation activation;

@@ -7,10 +7,10 @@
 #ifndef MOE_SM90_SKINNY_CUH
 #define MOE_SM90_SKINNY_CUH
 
+#include "access.cuh"
 #include "matrix.h"
 #include "portable/elements.cuh"
 #include "portable/warp.cuh"
-#include "ptx.cuh"
 #include "wgmma.cuh"
 
 constexpr int UNIT_WEIGHT_ROWS = 16;

@@ -69,22 +69,13 @@ class MapMaker {
             return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
         }();
         const cuuint32_t box[] = {BOX, BOX, 1, 1}, steps[] = {1, 1, 1, 1};
-        const auto attempt = [&](CUtensorMap &map) {
-            return encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data_of(tensor), lengths,
-                                strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-        };
         CUtensorMap map = {};
-        if (call.status != cudaSuccess)
-            return map;
-        CUresult result = attempt(map);
-        /* A new thread has no context until it has launched something or chosen a device. */
-        if (int device; result == CUDA_ERROR_INVALID_CONTEXT &&
-                        cudaGetDevice(&device) == cudaSuccess &&
-                        cudaSetDevice(device) == cudaSuccess)
-            result = attempt(map);
-        call.status = result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+        if (call.status == cudaSuccess &&
+            encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data_of(tensor), lengths, strides,
+                         box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS)
+            call.status = cudaErrorInvalidValue;
         return map;
     }
 };

@@ -1,0 +1,87 @@
+/* Loads and stores by threads that plain C++ cannot ask for. */
+#ifndef MOE_SM90_ACCESS_CUH
+#define MOE_SM90_ACCESS_CUH
+
+#include "platform.h"
+
+/* Starts a copy of 16 bytes, or writes zeros and reads nothing. */
+DEVICE void copy_16(uint32_t to, const void *from, uint32_t zeros) {
+    asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %2, 0;\n\t"
+                 "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p;\n\t}" ::"r"(to),
+                 "l"(from), "r"(zeros)
+                 : "memory");
+}
+
+/* Accesses of 16 bytes under a predicate, which the compiler cannot turn into a branch. */
+DEVICE void load_if(bool condition, uint4 &words, const void *from) {
+    asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %5, 0;\n\t"
+                 "@p ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];\n\t}"
+                 : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+                 : "l"(from), "r"(uint32_t(condition)));
+}
+
+DEVICE void store_if(bool condition, void *to, uint4 words) {
+    asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %5, 0;\n\t"
+                 "@p st.global.v4.b32 [%4], {%0, %1, %2, %3};\n\t}" ::"r"(words.x),
+                 "r"(words.y), "r"(words.z), "r"(words.w), "l"(to), "r"(uint32_t(condition)));
+}
+
+/* The same, for words that hold nothing yet. */
+DEVICE uint4 load_or_zeros(bool condition, const void *from) {
+    uint4 words = {};
+    asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %5, 0;\n\t"
+                 "@p ld.global.v4.b32 {%0, %1, %2, %3}, [%4];\n\t}"
+                 : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+                 : "l"(from), "r"(uint32_t(condition)));
+    return words;
+}
+
+/* Zeros, or 16 bytes that nobody will read again soon. */
+DEVICE uint4 load_once(bool condition, const void *from) {
+    uint4 words = {};
+    asm volatile("{\n\t.reg .pred p;\n\t.reg .b64 policy;\n\tsetp.ne.u32 p, %5, 0;\n\t"
+                 "createpolicy.fractional.L2::evict_first.b64 policy;\n\t"
+                 "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, "
+                 "[%4], policy;\n\t}"
+                 : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+                 : "l"(from), "r"(uint32_t(condition)));
+    return words;
+}
+
+/* Adds one to a counter, after the writes that this thread has made or seen. */
+DEVICE void release_count(uint32_t *counter) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+/* Waits until the counter has been released this often, and sees the writes before that. */
+DEVICE void await_count(const uint32_t *counter, uint32_t count) {
+    for (uint32_t seen = 0; seen < count;)
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+}
+
+DEVICE uint4 load_shared(uint32_t from) {
+    uint4 words;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(from));
+    return words;
+}
+
+DEVICE void add_to_global(float *to, float4 four) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(four.x),
+                 "f"(four.y), "f"(four.z), "f"(four.w));
+}
+
+/* A warp stores four 8x8 matrices of 16-bit elements. Each lane names one row of 16 bytes. */
+template <bool TRANSPOSE>
+DEVICE void store_matrices(uint32_t row, uint4 words) {
+    if constexpr (TRANSPOSE)
+        asm volatile(
+            "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+            "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
+    else
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                     "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
+}
+
+#endif

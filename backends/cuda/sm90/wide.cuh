@@ -1,0 +1,115 @@
+/* The epilogue for sums that must not be rounded first: results in f32, and those that accumulate.
+ */
+#ifndef MOE_SM90_WIDE_CUH
+#define MOE_SM90_WIDE_CUH
+
+#include "product.cuh"
+
+/* Unrounded sums fill the staging boxes twice as fast, so they go in two rounds. */
+constexpr int WIDE_BOXES = TILE_BOXES / 2;
+constexpr int QUAD = 4;
+
+/* Swizzled to spread rows and columns alike over the banks. Pairs along n stay together. */
+DEVICE int wide_place(int m, int n) {
+    return m * WIDE_BOXES * BOX + (n ^ (m & 3) << 3 ^ m >> 2 << 1);
+}
+
+/* One team's sums in the boxes from `box` on, seen as lines along C's contiguous axis. */
+struct WideRound {
+    const Product &product;
+    const float *sums;
+    int64_t first; /* element */
+    int lines, length;
+    bool adds_nothing;
+
+    DEVICE WideRound(const Product &product, const Shared &shared, const Tile &tile, int team,
+                     int box)
+        : product(product), sums(reinterpret_cast<const float *>(&shared.c[team])),
+          adds_nothing(product.accumulate && tile.begin == tile.end) {
+        const Part part(product, tile, team);
+        const int column = product.column(tile, box);
+        const int columns =
+            least(product.n_width - column, least(product.boxes(tile) - box, WIDE_BOXES) * BOX);
+        lines = product.transpose ? columns : part.count;
+        length = product.transpose ? part.count : columns;
+        first = (product.weight_gradient ? tile.expert : tile.m) * product.wide_stride +
+                (product.transpose ? column * product.wide.stride + part.first
+                                   : part.first * product.wide.stride + column);
+    }
+
+    DEVICE static int thread() { return int(threadIdx.x % EPILOGUE_THREADS); }
+
+    template <class Element>
+    DEVICE Element *line(int number) const {
+        return static_cast<Element *>(product.wide.data) + first + number * product.wide.stride;
+    }
+
+    DEVICE float4 quad(int line, int at) const {
+        if (product.transpose)
+            return {sums[wide_place(at, line)], sums[wide_place(at + 1, line)],
+                    sums[wide_place(at + 2, line)], sums[wide_place(at + 3, line)]};
+        const float2 low = *reinterpret_cast<const float2 *>(sums + wide_place(line, at));
+        const float2 high = *reinterpret_cast<const float2 *>(sums + wide_place(line, at + 2));
+        return {low.x, low.y, high.x, high.y};
+    }
+
+    /* Calls write(address, sums, read(address)) on each of this thread's quads, with several reads
+     * in flight. */
+    template <class Element, class Read, class Write>
+    DEVICE void for_each_quad(Read read, Write write) const {
+        constexpr int AT_ONCE = 8;
+        const int line_quads = (product.transpose ? BOX : WIDE_BOXES * BOX) / QUAD;
+        const int step = product.transpose ? 2 * EPILOGUE_WARPS : EPILOGUE_WARPS;
+        const int at = (thread() & (line_quads - 1)) * QUAD;
+#pragma unroll 1
+        for (int top = thread() * step / EPILOGUE_THREADS; at < length && top < lines;
+             top += AT_ONCE * step) {
+            uint2 old[AT_ONCE];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++)
+                old[i] = read(line<Element>(least(top + i * step, lines - 1)) + at);
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                const float4 four = quad(top + i * step, at);
+                if (top + i * step < lines)
+                    write(line<Element>(top + i * step) + at, four, old[i]);
+            }
+        }
+    }
+
+    template <class T>
+    DEVICE void store() const {
+        if (adds_nothing)
+            return;
+        if (product.wide.dtype != MOE_F32) {
+            for_each_quad<T>([](const T *from) { return *reinterpret_cast<const uint2 *>(from); },
+                             [](T *to, float4 four, uint2 old) {
+                                 const float2 low = unpack_pair<T>(old.x),
+                                              high = unpack_pair<T>(old.y);
+                                 *reinterpret_cast<uint2 *>(to) = {
+                                     pack_pair<T>(low.x + four.x, low.y + four.y),
+                                     pack_pair<T>(high.x + four.z, high.y + four.w)};
+                             });
+        } else if (product.wide_quads) {
+            /* Each element has one writer, so adding in L2 is as repeatable as a load and a store,
+             * and the warp need not wait for it. */
+            for_each_quad<float>([](const float *) { return uint2{}; },
+                                 [&](float *to, float4 four, uint2) {
+                                     if (product.accumulate)
+                                         add_to_global(to, four);
+                                     else
+                                         *reinterpret_cast<float4 *>(to) = four;
+                                 });
+        } else {
+#pragma unroll 4
+            for (int number = 0; number < (thread() < length ? lines : 0); number++) {
+                float &to = line<float>(number)[thread()];
+                const float sum = sums[product.transpose ? wide_place(thread(), number)
+                                                         : wide_place(number, thread())];
+                to = product.accumulate ? to + sum : sum;
+            }
+        }
+    }
+};
+
+#endif
