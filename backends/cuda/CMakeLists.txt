@@ -12,7 +12,7 @@ set(CMAKE_CUDA_ARCHITECTURES 80) # for CMake's own test of the compiler
 enable_language(CUDA)
 
 include(portable/sources.cmake)
-moe_add_plugin(moe_backend_cuda plugin.c ${MOE_PORTABLE_RUNTIME} ${MOE_PORTABLE_KERNELS})
+moe_add_plugin(moe_backend_cuda plugin.c current.c portable/runtime.c ${MOE_PORTABLE_KERNELS})
 target_include_directories(moe_backend_cuda PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(moe_backend_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(moe_backend_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")

@@ -21,8 +21,7 @@ DEVICE unsigned char *dynamic_shared() {
     return dynamic_shared_bytes;
 }
 
-/* A store of data that will not be read soon, and so should not push other data out of the cache.
- */
+/* A store of data that will not be read soon, and should push nothing else out of the cache. */
 DEVICE void store_streaming(uint4 *to, uint4 value) { __stcs(to, value); }
 
 /* ---- Warps: 32 consecutive threads, which all make each of these calls together ---- */

@@ -23,7 +23,6 @@
 #define gpuFreeHost cudaFreeHost
 #define gpuFuncAttributes cudaFuncAttributes
 #define gpuFuncGetAttributes cudaFuncGetAttributes
-#define gpuGetDevice cudaGetDevice
 #define gpuGetDeviceCount cudaGetDeviceCount
 #define gpuGetDeviceProperties cudaGetDeviceProperties
 #define gpuGetErrorString cudaGetErrorString
@@ -33,7 +32,6 @@
 #define gpuMalloc cudaMalloc
 #define gpuMemcpyAsync cudaMemcpyAsync
 #define gpuMemcpyDefault cudaMemcpyDefault
-#define gpuSetDevice cudaSetDevice
 #define gpuStreamCaptureMode enum cudaStreamCaptureMode
 #define gpuStreamCaptureModeRelaxed cudaStreamCaptureModeRelaxed
 #define gpuStreamCreateWithFlags cudaStreamCreateWithFlags

@@ -1,7 +1,6 @@
 /* dweights[s] = dot(the slot's row of src, its token's row of dout).
  *
- * A block takes a token, and holds each vector of dout against the rows of several slots at once.
- */
+ * A block takes a token, and holds each vector of dout against the rows of several slots. */
 #include "kernels.h"
 #include "slots.cuh"
 #include "tiling.cuh"

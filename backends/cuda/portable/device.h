@@ -12,8 +12,7 @@ typedef struct gpu_device {
     int32_t capability;   /* of the hardware: 10 * major + minor */
     int32_t code_version; /* likewise, of the code that the driver chose for it */
     int32_t shared_bytes; /* the most shared memory that a block can have */
-    /* The index fault: one word of mapped host memory, by its address in kernels and on the host.
-     */
+    /* The index fault: a word of mapped host memory, as kernels and as the host address it. */
     uint32_t *fault;
     uint32_t *host_fault;
     /* Kernels that have been granted all the shared memory, each at its address modulo the length.

@@ -72,8 +72,7 @@ struct TokenPiece : Held<T, N, COUNT<N>> {
 };
 
 /* A warp's stores of single elements cost twice as much if they straddle sectors of memory. So its
- * piece moves on to where they do not, and the piece at the row's start also takes what that skips.
- */
+ * piece moves on to where they do not, and the row's first piece also takes what that skips. */
 template <class T, int N, bool STREAM>
 DEVICE void copy_row(const Gather &call, int row, Source source, Piece piece) {
     const auto address = reinterpret_cast<uintptr_t>(call.out[row]);
@@ -99,8 +98,7 @@ __global__ void __launch_bounds__(TILE_THREADS) gather_by_row(Gather call, Tilin
         tiling.for_each_piece(copy);
 }
 
-/* Each lane offers a row and its source. Calls copy(row, source) in all lanes for those `wanted`.
- */
+/* Each lane offers a row and its source. All lanes call copy(row, source) for those `wanted`. */
 template <class Copy>
 DEVICE void for_each_offer(bool wanted, int row, Source source, Copy copy) {
     for (uint32_t left = warp_ballot(wanted); left; left &= left - 1) {

@@ -9,8 +9,7 @@
 extern "C" {
 #endif
 
-/* No kernel is const: HIP's compiler would copy it to the device, where its functions do not link.
- */
+/* No kernel is const: HIP's compiler would copy it to the device, where it does not link. */
 extern moe_kernel portable_route_sorted, portable_route_warp, portable_route_grad, portable_router;
 extern moe_kernel portable_plan, portable_plan_chunks;
 extern moe_kernel portable_gather_by_token, portable_gather_by_row;

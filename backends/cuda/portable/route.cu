@@ -1,5 +1,4 @@
-/* Logits to ids and weights: by sorting networks where they apply, or with a warp for each token.
- */
+/* Logits to ids and weights: by sorting networks where they apply, or by a warp a token. */
 #include "kernels.h"
 #include "route_sorted.cuh"
 #include "tiling.cuh"

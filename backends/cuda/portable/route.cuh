@@ -43,8 +43,7 @@ struct GroupKey {
         first = most(first, larger);
     }
 
-    /* For the whole warp; each aligned run of `lanes` lanes has one group. NO_KEY if it is empty.
-     */
+    /* For the whole warp; each aligned run of `lanes` lanes has a group, or gets NO_KEY. */
     DEVICE uint32_t across(int lanes, const moe_routing &routing) {
 #pragma unroll 1
         for (int step = 1; step < lanes; step *= 2)
@@ -196,8 +195,8 @@ struct Route {
 
 /* Routes the token whose logits are logit(expert) and whose slots start at `first_slot`. Lane k
  * returns its slot k. With K up to 32 that may be all the caller needs, and it may pass null for
- * the weights, and for the ids unless they are replayed. Without HOLD it is slower for
- * up to 256 experts, and half the code. */
+ * the weights, and for the ids unless they are replayed. HOLD adds the code that keeps up to 256
+ * experts' keys in registers. */
 template <bool HOLD = true, class Logits>
 DEVICE Route route_token(const Router &router, Logits logit, AnyInts ids, float *weights,
                          int first_slot) {

@@ -1,5 +1,4 @@
-/* Devices, memory, streams and events. Every function leaves the thread's current device as it was.
- */
+/* Devices, memory, streams and events. Each function leaves the thread's device as it was. */
 #include "runtime.h"
 
 #include <stdio.h>
@@ -12,19 +11,9 @@
             (call).status = (expression);                                                          \
     } while (0)
 
-gpu_call gpu_enter(const gpu_device *device) {
-    int current = 0;
-    gpu_call call = {gpuGetDevice(&current), -1};
-    if (call.status == gpuSuccess && current != device->ordinal) {
-        call.previous = current;
-        call.status = gpuSetDevice(device->ordinal);
-    }
-    return call;
-}
-
 moe_status gpu_leave(gpu_call call, const char *action, moe_error *error) {
-    if (call.previous >= 0) {
-        const gpuError_t restored = gpuSetDevice(call.previous);
+    if (call.switched) {
+        const gpuError_t restored = gpu_switch_back(call);
         ATTEMPT(call, restored);
     }
     if (call.status == gpuSuccess)
@@ -69,7 +58,7 @@ static gpuError_t describe_device(gpu_device *device, moe_hardware *hardware) {
  * allocation unless the thread relaxes it for the while. */
 static gpuError_t start_device(gpu_device *device) {
     gpuStreamCaptureMode mode = gpuStreamCaptureModeRelaxed;
-    gpu_call call = {gpuThreadExchangeStreamCaptureMode(&mode), -1};
+    gpu_call call = {.status = gpuThreadExchangeStreamCaptureMode(&mode)};
     if (call.status != gpuSuccess)
         return call.status;
     ATTEMPT(call, gpu_probe(&device->code_version));

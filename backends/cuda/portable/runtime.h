@@ -14,10 +14,16 @@ extern "C" {
 /* A call into the driver, from gpu_enter to gpu_leave. The device is current in between. */
 typedef struct gpu_call {
     gpuError_t status; /* the first failure; make no further call once it is set */
-    int previous;      /* the device to go back to, or -1 */
+    bool switched;     /* from another device, which `previous` brings back */
+    union {
+        int ordinal;
+        void *context;
+    } previous;
 } gpu_call;
 
+/* These two are in the plugin's current.c. */
 gpu_call gpu_enter(const gpu_device *device);
+gpuError_t gpu_switch_back(gpu_call call);
 
 /* A failure becomes the message "cannot <action>: <cause>", unless `error` is NULL. */
 moe_status gpu_leave(gpu_call call, const char *action, moe_error *error);

@@ -24,8 +24,7 @@ inline bool runs_aligned(const moe_tensor &tensor) {
     return !moe_present(&tensor) || rows_aligned(tensor, LOGIT_RUN * moe_dtype_bytes(tensor.dtype));
 }
 
-/* What a lane loads before it uses any: runs that are `step` apart, while they start below `end`.
- */
+/* What a lane loads before it uses any: runs `step` apart, while they start below `end`. */
 struct LogitBatch {
     static constexpr int RUNS = 4;
     int first, step, end;

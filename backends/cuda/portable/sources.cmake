@@ -1,6 +1,6 @@
 # The files that every plugin built on this folder compiles, with the folder of its platform.h on
-# the include path: one of host code in C, and the kernels.
-set(MOE_PORTABLE_RUNTIME ${CMAKE_CURRENT_LIST_DIR}/runtime.c)
+# the include path: host code in C, and the kernels.
+set(MOE_PORTABLE_RUNTIME ${CMAKE_CURRENT_LIST_DIR}/runtime.c ${CMAKE_CURRENT_LIST_DIR}/current.c)
 set(MOE_PORTABLE_KERNELS
   probe.cu
   route.cu route_grad.cu router.cu plan.cu plan_chunks.cu
