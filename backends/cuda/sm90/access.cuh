@@ -67,11 +67,6 @@ DEVICE uint4 load_shared(uint32_t from) {
     return words;
 }
 
-DEVICE void add_to_global(float *to, float4 four) {
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(four.x),
-                 "f"(four.y), "f"(four.z), "f"(four.w));
-}
-
 /* A warp stores four 8x8 matrices of 16-bit elements. Each lane names one row of 16 bytes. */
 template <bool TRANSPOSE>
 DEVICE void store_matrices(uint32_t row, uint4 words) {

@@ -25,7 +25,7 @@ constexpr int TILE_M = CLUSTER_BLOCKS * TEAMS * BOX;
 constexpr int TILE_BOXES = 4; /* along n, at most */
 
 /* Tiles that run together should share operands in L2. 66 clusters make a square of about 8 x 8, so
- * tiles go by bands of this many along m, with m the faster index. */
+ * tiles go by bands of about this many along m, with m the faster index. */
 constexpr int BAND_TILES = 8;
 
 /* Where the sums go. */

@@ -54,7 +54,8 @@ static __global__ void schedule_rows(Schedule *schedule, Groups groups, int rows
         Scan(storage).ExclusiveSum(tiles, first, total);
         first += count;
         count += total;
-        const int band_tiles = ceil_div(tiles, most(ceil_div(tiles, BAND_TILES), 1));
+        /* Every band reads the weights again, so one tile more does not start another. */
+        const int band_tiles = ceil_div(tiles, most((tiles + BAND_TILES / 2) / BAND_TILES, 1));
         for (int tile = 0; tile < tiles; tile += band_tiles) {
             const int begin = group.begin + tile * TILE_M;
             const int end = begin + least(group.end - begin, band_tiles * TILE_M);

@@ -53,26 +53,30 @@ struct WideRound {
         return {low.x, low.y, high.x, high.y};
     }
 
-    /* Calls write(address, sums, read(address)) on each of this thread's quads, with several reads
-     * in flight. */
-    template <class Element, class Read, class Write>
-    DEVICE void for_each_quad(Read read, Write write) const {
-        constexpr int AT_ONCE = 8;
+    /* Stores each of this thread's quads, as update(what was there, the sums). */
+    template <class Element, class Words, class Update>
+    DEVICE void store_quads(Update update) const {
+        constexpr int AT_ONCE = 16; /* loads in flight */
         const int line_quads = (product.transpose ? BOX : WIDE_BOXES * BOX) / QUAD;
         const int step = product.transpose ? 2 * EPILOGUE_WARPS : EPILOGUE_WARPS;
         const int at = (thread() & (line_quads - 1)) * QUAD;
+        const auto words = [&](int number) {
+            return reinterpret_cast<Words *>(line<Element>(number) + at);
+        };
 #pragma unroll 1
         for (int top = thread() * step / EPILOGUE_THREADS; at < length && top < lines;
              top += AT_ONCE * step) {
-            uint2 old[AT_ONCE];
+            Words old[AT_ONCE] = {};
+            if (product.accumulate) {
 #pragma unroll
-            for (int i = 0; i < AT_ONCE; i++)
-                old[i] = read(line<Element>(least(top + i * step, lines - 1)) + at);
+                for (int i = 0; i < AT_ONCE; i++)
+                    old[i] = *words(least(top + i * step, lines - 1));
+            }
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) {
-                const float4 four = quad(top + i * step, at);
+                const Words updated = update(old[i], quad(top + i * step, at));
                 if (top + i * step < lines)
-                    write(line<Element>(top + i * step) + at, four, old[i]);
+                    *words(top + i * step) = updated;
             }
         }
     }
@@ -82,24 +86,15 @@ struct WideRound {
         if (adds_nothing)
             return;
         if (product.wide.dtype != MOE_F32) {
-            for_each_quad<T>([](const T *from) { return *reinterpret_cast<const uint2 *>(from); },
-                             [](T *to, float4 four, uint2 old) {
-                                 const float2 low = unpack_pair<T>(old.x),
-                                              high = unpack_pair<T>(old.y);
-                                 *reinterpret_cast<uint2 *>(to) = {
-                                     pack_pair<T>(low.x + four.x, low.y + four.y),
-                                     pack_pair<T>(high.x + four.z, high.y + four.w)};
-                             });
+            store_quads<T, uint2>([](uint2 old, float4 four) {
+                const float2 low = unpack_pair<T>(old.x), high = unpack_pair<T>(old.y);
+                return uint2{pack_pair<T>(low.x + four.x, low.y + four.y),
+                             pack_pair<T>(high.x + four.z, high.y + four.w)};
+            });
         } else if (product.wide_quads) {
-            /* Each element has one writer, so adding in L2 is as repeatable as a load and a store,
-             * and the warp need not wait for it. */
-            for_each_quad<float>([](const float *) { return uint2{}; },
-                                 [&](float *to, float4 four, uint2) {
-                                     if (product.accumulate)
-                                         add_to_global(to, four);
-                                     else
-                                         *reinterpret_cast<float4 *>(to) = four;
-                                 });
+            store_quads<float, float4>([](float4 old, float4 four) {
+                return float4{old.x + four.x, old.y + four.y, old.z + four.z, old.w + four.w};
+            });
         } else {
 #pragma unroll 4
             for (int number = 0; number < (thread() < length ? lines : 0); number++) {
