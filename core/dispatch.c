@@ -43,12 +43,6 @@ static bool pins(const char *pin, const moe_kernel *kernel) {
            (kernel->name[length] == '\0' || kernel->name[length] == '.');
 }
 
-static bool zero_from(const void *bytes, size_t begin, size_t end) {
-    while (begin < end && !((const char *)bytes)[begin])
-        begin++;
-    return begin >= end;
-}
-
 static const moe_kernel *first_accepting(const moe_device *device, const moe_op *op,
                                          const char *pin, int64_t *scratch_bytes) {
     for (moe_slot slot = slot_of(device, op->code); *slot; slot++) {
@@ -90,12 +84,6 @@ moe_mem walk_take(moe_walk *walk, uint64_t bytes) {
     if (walk->peak < walk->used)
         walk->peak = walk->used;
     return mem;
-}
-
-static moe_walk start_walk(moe_device *device, const moe_exec *exec) {
-    moe_mem workspace = exec->workspace;
-    workspace.offset += gap_to_alignment(device, workspace, WORKSPACE_ALIGNMENT);
-    return (moe_walk){.device = device, .exec = exec, .workspace = workspace};
 }
 
 static void run_kernel(moe_walk *walk, const moe_kernel *kernel, const moe_op *op,
@@ -216,7 +204,8 @@ static moe_status walk_call(moe_device *device, moe_any_args *args, const moe_ex
     if (status != MOE_OK || !facts.writes)
         return status;
 
-    moe_walk walk = start_walk(device, exec);
+    moe_walk walk = {
+        .device = device, .exec = exec, .workspace = aligned_workspace(device, exec->workspace)};
     walk.reporting = !launching;
     choice->kernel = dispatch(&walk, args, strict);
     choice->workspace_bytes = walk.peak ? walk.peak + WORKSPACE_ALIGNMENT : 0;

@@ -6,15 +6,6 @@
 #include <inttypes.h>
 #include <math.h>
 
-#define TRY(call)                                                                                  \
-    do {                                                                                           \
-        const moe_status tried = (call);                                                           \
-        if (tried != MOE_OK)                                                                       \
-            return tried;                                                                          \
-    } while (0)
-
-#define EXPECT(condition, ...) TRY((condition) ? MOE_OK : fail(MOE_INVALID, __VA_ARGS__))
-
 /* ---- Options ---- */
 
 static moe_status check_groups(moe_routing *routing, int64_t experts) {

@@ -20,6 +20,14 @@ static inline int64_t size_of(const call_facts *facts, char letter) {
     return facts->sizes[letter - 'A'];
 }
 
+/* Whether a struct leaves its bytes from `begin` up to `end` at their default. */
+static inline bool zero_from(const void *bytes, size_t begin, size_t end) {
+    for (size_t at = begin; at < end; at++)
+        if (((const char *)bytes)[at])
+            return false;
+    return true;
+}
+
 /* Records that `source` makes a size `value`, or fails if an earlier operand made it another. */
 moe_status bind_size(call_facts *facts, char letter, int64_t value, const char *source);
 

@@ -39,6 +39,12 @@ static inline uint64_t gap_to_alignment(const moe_device *device, moe_mem mem, u
     return -(device->backend->buffers ? mem.offset : (uintptr_t)moe_address(mem)) % alignment;
 }
 
+/* Where a walk starts in a block that has WORKSPACE_ALIGNMENT bytes to spare. */
+static inline moe_mem aligned_workspace(const moe_device *device, moe_mem block) {
+    block.offset += gap_to_alignment(device, block, WORKSPACE_ALIGNMENT);
+    return block;
+}
+
 /* Workspace that lasts until the current step ends. */
 moe_mem walk_take(moe_walk *walk, uint64_t bytes);
 
@@ -53,8 +59,8 @@ static inline moe_tensor walk_matrix(moe_walk *walk, int32_t dtype, int64_t rows
 /* Rows that products and combines pass between them. Each starts on a cache line, or if it is
  * shorter, on the 16 bytes that tensor cores need. */
 static inline moe_tensor walk_rows(moe_walk *walk, int32_t dtype, int64_t rows, int64_t columns) {
-    const int64_t line = 128 / moe_dtype_bytes(dtype);
-    const int64_t unit = columns < line ? 16 / moe_dtype_bytes(dtype) : line;
+    const int64_t vector = dtype == MOE_F32 ? 4 : 8, line = 8 * vector; /* 16 and 128 bytes */
+    const int64_t unit = columns < line ? vector : line;
     moe_tensor matrix = walk_matrix(walk, dtype, rows, (columns + unit - 1) / unit * unit);
     matrix.shape[1] = columns;
     return matrix;

@@ -2,8 +2,6 @@
  */
 #include "cluster.h"
 
-#include "../validate.h"
-
 #include <inttypes.h>
 
 /* The first terms describe the call, and the rest the layer. */

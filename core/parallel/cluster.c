@@ -73,9 +73,7 @@ static moe_status provide(const call *run, moe_walk *walk, moe_mem *block) {
     if (walk->peak > 0)
         TRY(allocator->take(allocator->user, walk->peak + WORKSPACE_ALIGNMENT, block,
                             thread_error()));
-    const bool buffers = walk->device->backend->buffers;
-    const uint64_t start = block->offset + (buffers ? 0 : (uintptr_t)block->handle);
-    walk->workspace = (moe_mem){block->handle, block->offset + -start % WORKSPACE_ALIGNMENT};
+    walk->workspace = aligned_workspace(walk->device, *block);
     walk->used = 0;
     return MOE_OK;
 }

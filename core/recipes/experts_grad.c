@@ -3,15 +3,6 @@
  * is the sum of g (s a)^T. */
 #include "recipes.h"
 
-/* Contiguous scalars as [n], or as [n,1]: rows of one element, for gather and combine to move. */
-static moe_tensor flat(moe_tensor tensor) {
-    return moe_vector(tensor.mem, tensor.dtype, moe_elements(&tensor));
-}
-
-static moe_tensor column(moe_tensor tensor) {
-    return moe_matrix(tensor.mem, tensor.dtype, moe_elements(&tensor), 1);
-}
-
 static const moe_tensor ABSENT;
 
 /* The most that a kernel asks of a tensor before it takes its fast path. */
@@ -43,14 +34,8 @@ static void weights_grad(moe_walk *walk, const moe_experts_grad_args *args, moe_
     if (!moe_present(b2))
         return;
 
-    moe_tensor row_of_slot = args->maps.row_of_slot;
-    if (is_grouped(args)) {
-        /* Row r is slot r, and a reordering of no chunks is that identity. */
-        const moe_tensor no_chunks = moe_vector((moe_mem){0}, MOE_I32, 0);
-        row_of_slot = walk_vector(walk, MOE_I32, rows);
-        STEP(walk, plan_chunks, MOE_OP_PLAN_CHUNKS, .sizes = no_chunks, .order = no_chunks,
-             .destination = row_of_slot, .source = walk_vector(walk, MOE_I32, rows));
-    }
+    const moe_tensor row_of_slot =
+        is_grouped(args) ? identity_map(walk, rows) : args->maps.row_of_slot;
     moe_tensor b2_as_weight = moe_matrices(b2->mem, b2->dtype, b2->shape[0], 1, b2->shape[1]);
     b2_as_weight.stride[0] = b2->stride[0];
     STEP(walk, matmul, MOE_OP_MATMUL, .x = args->dout, .index = args->maps.token_of_row,
