@@ -6,10 +6,9 @@ namespace {
 
 /* Every block routes every token, and every unit reads its inputs again. Past these limits that
  * costs more than the launches that it saves, about 8 us. */
-constexpr int FEW_TOKENS = 16, MOST_TOKENS = 32, MOST_LOGITS = 32 << 10;
-/* Elements of w2, in as many experts as the batch can reach. */
-constexpr int64_t most_weights(int tokens) { return tokens <= FEW_TOKENS ? 256 << 20 : 48 << 20; }
-constexpr int MOST_WIDTH = 1 << 20; /* keeps offsets into a within 32 bits */
+constexpr int MOST_TOKENS = 16, MOST_LOGITS = 32 << 10;
+constexpr int64_t MOST_WEIGHTS = 256 << 20; /* of w2, in as many experts as the batch can reach */
+constexpr int MOST_WIDTH = 1 << 20;         /* keeps offsets into a within 32 bits */
 constexpr int SCRATCH_ALIGNMENT = 256;
 
 template <class T>
@@ -62,7 +61,7 @@ struct Launch {
                top_k <= MOST_SLOTS && slots() <= MOST_SLOTS &&
                most(call.hidden, call.width) <= MOST_WIDTH &&
                int64_t(least(slots(), call.local_experts)) * call.hidden * call.width <=
-                   most_weights(call.tokens) &&
+                   MOST_WEIGHTS &&
                skinny_operand(args.x) && skinny_operand(params.w1) && skinny_operand(params.w2);
     }
 
