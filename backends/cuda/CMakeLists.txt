@@ -10,6 +10,11 @@ set(MOE_CUDA_ARCHITECTURES "80-real;90a-real;90-virtual" CACHE STRING
   "Targets of the portable kernels; one, such as 90a-real, builds faster")
 set(CMAKE_CUDA_ARCHITECTURES 80) # for CMake's own test of the compiler
 enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.6)
+  message(STATUS "Leaving out the cuda backend: it needs nvcc 12.6 or later, "
+    "and ${CMAKE_CUDA_COMPILER} is ${CMAKE_CUDA_COMPILER_VERSION}")
+  return()
+endif()
 
 include(portable/sources.cmake)
 moe_add_plugin(moe_backend_cuda plugin.c current.c portable/runtime.c ${MOE_PORTABLE_KERNELS})
@@ -22,6 +27,4 @@ set_target_properties(moe_backend_cuda PROPERTIES
   CUDA_STANDARD 17
   CUDA_STANDARD_REQUIRED ON)
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/sm90/CMakeLists.txt)
-  add_subdirectory(sm90)
-endif()
+add_subdirectory(sm90)

@@ -8,6 +8,7 @@
 #define MOE_SM90_SCHEDULE_CUH
 
 #include <cub/block/block_scan.cuh>
+#include <thrust/functional.h>
 
 #include "portable/warp.cuh"
 #include "product.cuh"
@@ -32,7 +33,7 @@ DEVICE void for_each_group(Groups groups, int rows, uint32_t *fault, Visit visit
         const int offset = group <= groups.experts ? groups.offsets[group] : rows;
         const int end = least(offset, rows);
         int begin, furthest;
-        Scan(storage).ExclusiveScan(end, begin, reached, cuda::maximum<>(), furthest);
+        Scan(storage).ExclusiveScan(end, begin, reached, thrust::maximum<>(), furthest);
         if (offset < begin || offset > rows)
             raise_fault(fault);
         visit(Band{group <= groups.experts ? group - 1 : UNOWNED, begin, most(begin, end), 0});
