@@ -17,6 +17,9 @@ set(small_gpu MOE_OPENCL_FAMILY=tiled POCL_MAX_WORK_GROUP_SIZE=64 POCL_WORK_GROU
 add_test(NAME backend.opencl.tiled COMMAND moe_backend_tests)
 set_tests_properties(backend.opencl.tiled PROPERTIES
   ENVIRONMENT "MOE_BACKEND=opencl;CK_EXCLUDE_TAGS=huge long opens;${small_gpu}")
+add_test(NAME check.opencl.tiled COMMAND moe_command check)
+set_tests_properties(check.opencl.tiled PROPERTIES
+  ENVIRONMENT "MOE_BACKEND=opencl;${small_gpu}" LABELS slow)
 
 add_executable(moe_opencl_every_kernel every_kernel.c)
 target_link_libraries(moe_opencl_every_kernel PRIVATE moe_test_support)

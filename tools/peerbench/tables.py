@@ -107,7 +107,7 @@ def movement(rows: list[Row]) -> Iterator[str]:
 
     peers = peers_of(rows)
     yield table(
-        f"Microseconds. Rows are moved at T, H, I, E, K = {rows[-1].shape}.",
+        f"Microseconds. Rows are moved at T, H, I, E, K = {rows[-1].shape}; I plays no part.",
         ["Operation", *peers, "Lead", "libmoe, TB/s"],
         ([row.label, *microseconds(row, peers), bandwidth(row)] for row in rows),
     )
