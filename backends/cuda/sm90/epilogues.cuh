@@ -39,7 +39,6 @@ struct Epilogue {
     /* A bit for each team: the parity of the parts that it has handed over. */
     uint32_t received = 0;
 
-    DEVICE static int thread() { return int(threadIdx.x % EPILOGUE_THREADS); }
     DEVICE bool gated() const { return product.activation.gate_layout != MOE_GATE_NONE; }
     DEVICE bool interleaved() const {
         return product.activation.gate_layout == MOE_GATE_INTERLEAVED;
@@ -73,7 +72,7 @@ struct Epilogue {
     DEVICE void activate(const Tile &tile, Part part, int team, const Function &activation) const {
         constexpr int ROWS_AT_ONCE = 4;
         const int shift = gated(), row_chunks = TILE_BOXES * BOX_CHUNKS >> shift;
-        const int chunk = thread() & (row_chunks - 1), row_step = EPILOGUE_WARPS << shift;
+        const int chunk = epilogue_thread() & (row_chunks - 1), row_step = EPILOGUE_WARPS << shift;
         const int tile_width = product.tile_boxes * BOX >> shift;
         const int column = tile.n * tile_width + chunk * CHUNK;
         if (chunk * CHUNK >= tile_width || column >= product.width)
@@ -81,7 +80,7 @@ struct Epilogue {
         const int first = product.paired ? chunk + chunk / BOX_CHUNKS * BOX_CHUNKS : chunk << shift;
         const int second = first + (product.paired ? BOX_CHUNKS : 1);
 
-        const int first_row = thread() >> (5 - shift);
+        const int first_row = epilogue_thread() >> (5 - shift);
         uint16_t *a_row = product.a[part.first + first_row] + column;
 #pragma unroll 1
         for (int top = first_row; top < part.count; top += ROWS_AT_ONCE * row_step) {
@@ -112,12 +111,12 @@ struct Epilogue {
 
     /* A thread asks L2 for one row of h, for this team or the other. */
     DEVICE void prefetch_h(const Tile &tile) const {
-        const Part part(product, tile, thread() / BOX);
+        const Part part(product, tile, epilogue_thread() / BOX);
         const int column = product.column(tile, 0);
         const int bytes = least(product.width - column, product.tile_boxes * BOX) * int(sizeof(T));
-        if (thread() % BOX >= part.count)
+        if (epilogue_thread() % BOX >= part.count)
             return;
-        const uint16_t *h = product.h[part.first + thread() % BOX] + place_in_h(column).x;
+        const uint16_t *h = product.h[part.first + epilogue_thread() % BOX] + place_in_h(column).x;
         prefetch_bytes(h, bytes << interleaved());
         if (gated() && !interleaved())
             prefetch_bytes(h + product.width, bytes);
@@ -236,7 +235,7 @@ struct Epilogue {
             shared.staged[team].wait(received >> team);
             received ^= 1 << team;
 
-            const bool stores = product.stores && thread() == 0;
+            const bool stores = product.stores && epilogue_thread() == 0;
             if (stores)
                 store(tile, part, team);
             sync_warp();

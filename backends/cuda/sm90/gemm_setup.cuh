@@ -27,6 +27,12 @@ inline bool loadable(const moe_tensor &x, const moe_tensor &index) {
            (x.shape[1] % CHUNK == 0 && x.stride[0] * ELEMENT_BYTES <= UINT32_MAX);
 }
 
+/* Whether an epilogue can move this tensor's rows in whole chunks. An absent one needs nothing. */
+inline bool chunked(const moe_tensor &tensor) {
+    return !moe_present(&tensor) ||
+           (mappable(tensor) && tensor.shape[tensor.rank - 1] % CHUNK == 0);
+}
+
 inline void set_a(Product &product, MapMaker &maps, const moe_tensor &x, const moe_tensor &index) {
     if (!moe_present(&index)) {
         product.a_map = maps.ragged(x);

@@ -56,9 +56,6 @@ struct RowProduct {
     }
 };
 
-/* Whether an epilogue can move this tensor's rows in whole chunks. */
-bool chunked(const moe_tensor &tensor) { return mappable(tensor) && tensor.shape[1] % CHUNK == 0; }
-
 /* ---- matmul ---- */
 
 RowProduct operands(const void *device, const moe_matmul_args &args) {
@@ -129,8 +126,7 @@ moe_status run_matmul_act(const moe_launch *launch, const moe_op *op) {
     });
 }
 
-/* ---- matmul_act_grad: each tile along n leaves its part of dscale, for a second kernel to add
- * ---- */
+/* ---- matmul_act_grad: each tile along n leaves a part of dscale, for add_parts ---- */
 
 RowProduct operands(const moe_matmul_act_grad_args &args) {
     static const moe_tensor no_bias = {};

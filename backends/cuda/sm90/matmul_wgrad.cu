@@ -38,7 +38,7 @@ int64_t accepts(void *device, const moe_op *op) {
     const moe_tensor stored = as_stored(args.dw);
     if (!loadable(gradient.a, gradient.index) || !mappable(gradient.b) ||
         !countable(gradient.rows, stored.shape[0], gradient.c.shape[1], gradient.c.shape[2]) ||
-        (stored.dtype != MOE_F32 && !(mappable(stored) && stored.shape[2] % CHUNK == 0)))
+        (stored.dtype != MOE_F32 && !chunked(stored)))
         return MOE_DECLINE;
     const int runs = gradient.cut(device, !moe_present(&args.offsets)).runs;
     return runs > 1 ? runs * moe_elements(&stored) * int64_t(sizeof(float))

@@ -24,6 +24,8 @@ constexpr int EPILOGUE_WARPS = 4, EPILOGUE_THREADS = EPILOGUE_WARPS * WARP;
 constexpr int TILE_M = CLUSTER_BLOCKS * TEAMS * BOX;
 constexpr int TILE_BOXES = 4; /* along n, at most */
 
+DEVICE int epilogue_thread() { return int(threadIdx.x % EPILOGUE_THREADS); }
+
 /* Tiles that run together should share operands in L2. 66 clusters make a square of about 8 x 8, so
  * tiles go by bands of about this many along m, with m the faster index. */
 constexpr int BAND_TILES = 8;

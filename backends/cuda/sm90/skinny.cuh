@@ -11,6 +11,7 @@
 #include "matrix.h"
 #include "portable/elements.cuh"
 #include "portable/warp.cuh"
+#include "tensor_map.cuh"
 #include "wgmma.cuh"
 
 constexpr int UNIT_WEIGHT_ROWS = 16;
@@ -174,9 +175,8 @@ inline SkinnyProduct skinny_product(const moe_tensor &x, const moe_tensor &w,
 
 /* Whether a tensor's rows can be an operand. */
 inline bool skinny_operand(const moe_tensor &tensor) {
-    return (tensor.dtype == MOE_BF16 || tensor.dtype == MOE_F16) &&
-           tensor.stride[tensor.rank - 1] == 1 && tensor.shape[tensor.rank - 1] % CHUNK == 0 &&
-           rows_aligned(tensor, VECTOR_BYTES);
+    return is_16_bit(tensor) && tensor.stride[tensor.rank - 1] == 1 &&
+           tensor.shape[tensor.rank - 1] % CHUNK == 0 && rows_aligned(tensor, VECTOR_BYTES);
 }
 
 moe_status enqueue_skinny(const moe_launch *launch, const SkinnyProduct &product, int32_t dtype);

@@ -37,8 +37,6 @@ struct WideRound {
                                    : part.first * product.wide.stride + column);
     }
 
-    DEVICE static int thread() { return int(threadIdx.x % EPILOGUE_THREADS); }
-
     template <class Element>
     DEVICE Element *line(int number) const {
         return static_cast<Element *>(product.wide.data) + first + number * product.wide.stride;
@@ -59,12 +57,12 @@ struct WideRound {
         constexpr int AT_ONCE = 16; /* loads in flight */
         const int line_quads = (product.transpose ? BOX : WIDE_BOXES * BOX) / QUAD;
         const int step = product.transpose ? 2 * EPILOGUE_WARPS : EPILOGUE_WARPS;
-        const int at = (thread() & (line_quads - 1)) * QUAD;
+        const int at = (epilogue_thread() & (line_quads - 1)) * QUAD;
         const auto words = [&](int number) {
             return reinterpret_cast<Words *>(line<Element>(number) + at);
         };
 #pragma unroll 1
-        for (int top = thread() * step / EPILOGUE_THREADS; at < length && top < lines;
+        for (int top = epilogue_thread() * step / EPILOGUE_THREADS; at < length && top < lines;
              top += AT_ONCE * step) {
             Words old[AT_ONCE] = {};
             if (product.accumulate) {
@@ -97,10 +95,10 @@ struct WideRound {
             });
         } else {
 #pragma unroll 4
-            for (int number = 0; number < (thread() < length ? lines : 0); number++) {
-                float &to = line<float>(number)[thread()];
-                const float sum = sums[product.transpose ? wide_place(thread(), number)
-                                                         : wide_place(number, thread())];
+            for (int number = 0; number < (epilogue_thread() < length ? lines : 0); number++) {
+                float &to = line<float>(number)[epilogue_thread()];
+                const float sum = sums[product.transpose ? wide_place(epilogue_thread(), number)
+                                                         : wide_place(number, epilogue_thread())];
                 to = product.accumulate ? to + sum : sum;
             }
         }
