@@ -1,6 +1,5 @@
 /* layer and experts for small batches, in two launches: the logits, and all the rest. */
 #include "decode.cuh"
-#include "gemm_setup.cuh"
 
 namespace {
 

@@ -2,11 +2,8 @@
 #ifndef MOE_SM90_GEMM_SETUP_CUH
 #define MOE_SM90_GEMM_SETUP_CUH
 
-#include "kernels.h"
 #include "tensor_map.cuh"
 #include "wide.cuh"
-
-inline bool is_hopper(const void *device) { return device_of(device).capability == 90; }
 
 inline int clusters_of(const void *device) { return device_of(device).processors / CLUSTER_BLOCKS; }
 

@@ -1,5 +1,4 @@
 /* The logits of a small batch. A block takes one unit, and its warps share k. */
-#include "gemm_setup.cuh"
 #include "skinny.cuh"
 
 namespace {

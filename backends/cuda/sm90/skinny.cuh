@@ -8,10 +8,10 @@
 #define MOE_SM90_SKINNY_CUH
 
 #include "access.cuh"
+#include "hopper.cuh"
 #include "matrix.h"
 #include "portable/elements.cuh"
 #include "portable/warp.cuh"
-#include "tensor_map.cuh"
 #include "wgmma.cuh"
 
 constexpr int UNIT_WEIGHT_ROWS = 16;

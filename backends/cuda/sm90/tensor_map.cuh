@@ -4,14 +4,10 @@
 
 #include <cudaTypedefs.h>
 
+#include "hopper.cuh"
 #include "product.cuh"
 
-constexpr int ELEMENT_BYTES = 2;
 constexpr uint64_t WRAPPING_STRIDE = UINT64_MAX / RAGGED_SPAN + 1;
-
-inline bool is_16_bit(const moe_tensor &tensor) {
-    return tensor.dtype == MOE_BF16 || tensor.dtype == MOE_F16;
-}
 
 /* A weight, or its transpose, whichever has contiguous rows. */
 inline moe_tensor as_stored(const moe_tensor &weight) {
@@ -27,6 +23,11 @@ inline bool mappable(const moe_tensor &tensor) {
     return rows_aligned(tensor, VECTOR_BYTES);
 }
 
+/* A row of a box is swizzled as a whole, and has BOX elements or half as many. */
+struct BoxShape {
+    uint32_t columns = BOX, rows = BOX;
+};
+
 /* Makes the maps of one launch, and keeps the first failure. */
 class MapMaker {
   public:
@@ -37,13 +38,13 @@ class MapMaker {
     }
 
     /* [experts, rows, columns] */
-    CUtensorMap stack(const moe_tensor &tensor) {
+    CUtensorMap stack(const moe_tensor &tensor, BoxShape box = {}) {
         const uint64_t row = tensor.stride[1] * ELEMENT_BYTES,
                        expert = tensor.stride[0] * ELEMENT_BYTES;
         return encode(
             tensor,
             {uint64_t(tensor.shape[2]), uint64_t(tensor.shape[1]), uint64_t(tensor.shape[0]), 1},
-            {row, expert, expert});
+            {row, expert, expert}, box);
     }
 
     /* [rows, columns], with boxes that may end at any row. Two axes walk the rows with the same
@@ -61,18 +62,20 @@ class MapMaker {
     gpu_call call;
 
     CUtensorMap encode(const moe_tensor &tensor, const cuuint64_t (&lengths)[4],
-                       const cuuint64_t (&strides)[3]) {
+                       const cuuint64_t (&strides)[3], BoxShape shape = {}) {
         static const auto encode_tiled = [] {
             void *function = nullptr;
             cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
                                              cudaEnableDefault);
             return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
         }();
-        const cuuint32_t box[] = {BOX, BOX, 1, 1}, steps[] = {1, 1, 1, 1};
+        const cuuint32_t box[] = {shape.columns, shape.rows, 1, 1}, steps[] = {1, 1, 1, 1};
+        const auto swizzle =
+            shape.columns == BOX ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
         CUtensorMap map = {};
         if (call.status == cudaSuccess &&
             encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data_of(tensor), lengths, strides,
-                         box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                         box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                          CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS)
             call.status = cudaErrorInvalidValue;
