@@ -178,14 +178,14 @@ static moe_status copy_args(const moe_device *device, const moe_op *op, moe_any_
     return MOE_OK;
 }
 
-static moe_status check_workspace(const moe_exec *exec, uint64_t needed) {
+static moe_status check_workspace(const moe_device *device, const moe_exec *exec, uint64_t needed) {
     if (needed > exec->workspace_bytes)
         return fail(MOE_OUT_OF_MEMORY,
                     "the workspace has %" PRIu64 " bytes, but moe_query asks for %" PRIu64,
                     exec->workspace_bytes, needed);
     if (needed > 0 && !exec->workspace.handle)
         return fail(MOE_INVALID, "the workspace is null");
-    return MOE_OK;
+    return needed ? check_extent(device, "the workspace", exec->workspace, needed, true) : MOE_OK;
 }
 
 static moe_status walk_call(moe_device *device, moe_any_args *args, const moe_exec *exec,
@@ -198,7 +198,7 @@ static moe_status walk_call(moe_device *device, moe_any_args *args, const moe_ex
     bool strict = false;
     moe_status status = check(args, &facts);
     if (status == MOE_OK && launching)
-        status = check_memory(args, device->backend->buffers);
+        status = check_memory(device, args);
     if (status == MOE_OK && exec->kernel)
         status = check_pin(device, args->op.code, exec->kernel, &strict);
     if (status != MOE_OK || !facts.writes)
@@ -212,7 +212,7 @@ static moe_status walk_call(moe_device *device, moe_any_args *args, const moe_ex
     if (walk.status != MOE_OK || !launching)
         return walk.status;
 
-    walk.status = check_workspace(exec, choice->workspace_bytes);
+    walk.status = check_workspace(device, exec, choice->workspace_bytes);
     walk.launching = walk.reporting = true;
     if (walk.status == MOE_OK)
         dispatch(&walk, args, strict);

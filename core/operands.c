@@ -2,6 +2,7 @@
 #include "validate.h"
 
 #include "error.h"
+#include "walk.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -202,7 +203,23 @@ moe_status check_operands(moe_any_args *args, call_facts *facts) {
     return MOE_OK;
 }
 
-moe_status check_memory(const moe_any_args *args, bool buffers) {
+int64_t stand_in_memory;
+
+moe_status check_extent(const moe_device *device, const char *name, moe_mem mem, uint64_t bytes,
+                        bool written) {
+    if (!device->backend->measure || mem.handle == &stand_in_memory)
+        return MOE_OK;
+    uint64_t size = 0;
+    const moe_status status =
+        device->backend->measure(device->state, mem, written, &size, thread_error());
+    if (status != MOE_OK)
+        return fail(status, "%s: %s", name, moe_last_error());
+    EXPECT(mem.offset <= size && bytes <= size - mem.offset,
+           "%s ends at byte %" PRIu64 " of a buffer of %" PRIu64, name, mem.offset + bytes, size);
+    return MOE_OK;
+}
+
+moe_status check_memory(const moe_device *device, const moe_any_args *args) {
     const moe_signature *signature = moe_signature_of(args->op.code);
     for (uint32_t i = 0; i < signature->operand_count; i++) {
         const moe_operand *operand = &signature->operands[i];
@@ -211,11 +228,13 @@ moe_status check_memory(const moe_any_args *args, bool buffers) {
             continue;
         if (!tensor->mem.handle)
             return fail(MOE_INVALID, "%s has elements, but its memory is null", operand->name);
-        const uint64_t start = buffers ? tensor->mem.offset : (uintptr_t)moe_address(tensor->mem);
         const int bytes = moe_dtype_bytes(tensor->dtype);
-        if (start & (uint64_t)(bytes - 1))
+        if (gap_to_alignment(device, tensor->mem, (uint64_t)bytes))
             return fail(MOE_INVALID, "%s is not aligned to its elements of %d bytes", operand->name,
                         bytes);
+        if (device->backend->measure)
+            TRY(check_extent(device, operand->name, tensor->mem, (uint64_t)span_of(tensor) * bytes,
+                             moe_operand_written(&args->op, operand)));
     }
     return MOE_OK;
 }

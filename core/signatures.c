@@ -87,6 +87,7 @@ static const moe_operand gather[] = {
     OPERAND(row_of_slot, OPT | FLAT, I32, "TK|S"),
     OPERAND(slot_offsets, OPT | FLAT, I32, "t"),
     OPERAND(out, OUT, BYTES, "RH"),
+    OFFSETS,
 };
 #undef ARGS
 
@@ -98,6 +99,7 @@ static const moe_operand combine[] = {
     OPERAND(weights, OPT | FLAT, F32, "TK|S"),
     OPERAND(add, OPT, DATA, "TH"),
     OPERAND(out, OUT, DATA, "TH"),
+    OFFSETS,
 };
 #undef ARGS
 

@@ -2,6 +2,8 @@
 #ifndef MOE_CORE_VALIDATE_H
 #define MOE_CORE_VALIDATE_H
 
+#include "device.h"
+
 #include <moe/inspect.h>
 
 enum { UNKNOWN = -1, LETTERS = 26 };
@@ -34,8 +36,15 @@ moe_status bind_size(call_facts *facts, char letter, int64_t value, const char *
 /* Everything that the signature says: presence, dtypes, shapes and strides. */
 moe_status check_operands(moe_any_args *args, call_facts *facts);
 
-/* That each tensor with elements has memory, aligned to its element. */
-moe_status check_memory(const moe_any_args *args, bool buffers);
+/* The memory of a tensor that only takes part in checks. */
+extern int64_t stand_in_memory;
+
+/* That each tensor with elements has memory, aligned to its element, and passes check_extent. */
+moe_status check_memory(const moe_device *device, const moe_any_args *args);
+
+/* That kernels can use this many bytes from `mem` on, where the backend can tell. */
+moe_status check_extent(const moe_device *device, const char *name, moe_mem mem, uint64_t bytes,
+                        bool written);
 
 /* What is particular to each operation: options, their defaults, and relations between operands. */
 moe_status check_rules(moe_any_args *args, call_facts *facts);

@@ -34,9 +34,17 @@ void walk_together(moe_walk *walk, moe_any_args *first, moe_any_args *second);
         walk_step(walk, &step);                                                                    \
     } while (0)
 
-/* The bytes from `mem` to the next multiple of `alignment`. A buffer's own start is aligned. */
+/* The bytes from `mem` to the next multiple of a power of two. A buffer's own start is aligned. */
 static inline uint64_t gap_to_alignment(const moe_device *device, moe_mem mem, uint64_t alignment) {
-    return -(device->backend->buffers ? mem.offset : (uintptr_t)moe_address(mem)) % alignment;
+    return -(device->backend->buffers ? mem.offset : (uintptr_t)moe_address(mem)) & (alignment - 1);
+}
+
+/* The elements from the first of a tensor that has any to its last, gaps included. */
+static inline int64_t span_of(const moe_tensor *tensor) {
+    int64_t span = 1;
+    for (int axis = 0; axis < tensor->rank; axis++)
+        span += (tensor->shape[axis] - 1) * tensor->stride[axis];
+    return span;
 }
 
 /* Where a walk starts in a block that has WORKSPACE_ALIGNMENT bytes to spare. */

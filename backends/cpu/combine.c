@@ -6,6 +6,7 @@
 static moe_status run(const moe_launch *launch, const moe_op *op) {
     const moe_combine_args *args = (const moe_combine_args *)op;
     const moe_tensor *src = &args->src;
+    const span owned = bounded_rows(launch, &args->offsets, src->shape[0]);
     span slots = {0, 0};
     for (int64_t token = 0; token < args->out.shape[0]; token++) {
         slots = token_slots(launch, &args->row_of_slot, &args->slot_offsets, token, slots);
@@ -13,8 +14,10 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
             double sum = load_or(&args->add, cell(&args->add, token, column), 0);
             for (int64_t slot = slots.begin; slot < slots.end; slot++) {
                 const int64_t row = lookup(launch, &args->row_of_slot, slot, src->shape[0]);
-                if (row >= 0)
+                if (within(owned, row))
                     sum += load_or(&args->weights, slot, 1) * load(src, cell(src, row, column));
+                else if (row >= 0)
+                    raise_index_fault(launch);
             }
             store(&args->out, cell(&args->out, token, column), sum);
         }

@@ -20,13 +20,14 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
     const moe_tensor *src = &args->src;
     const moe_tensor *out = &args->out;
     const size_t row_bytes = (size_t)out->shape[1] * moe_dtype_bytes(out->dtype);
+    const span owned = bounded_rows(launch, &args->offsets, out->shape[0]);
 
     for (int64_t row = 0; row < out->shape[0]; row++) {
         const int64_t token = lookup(launch, &args->index, row, src->shape[0]);
         const int64_t slot = moe_present(&args->slot_of_row)
                                  ? lookup(launch, &args->slot_of_row, row, slot_limit(args))
                                  : row;
-        if (token < 0 || slot < 0)
+        if (token < 0 || slot < 0 || !within(owned, row))
             memset(row_address(out, row), 0, row_bytes);
         else if (!moe_present(&args->weights))
             memcpy(row_address(out, row), row_address(src, token), row_bytes);

@@ -38,17 +38,22 @@ static span next_run(const moe_launch *launch, const moe_tensor *offsets, int64_
 
 span expert_rows(const moe_launch *launch, const moe_tensor *offsets, int64_t expert, span before,
                  int64_t rows) {
-    return moe_present(offsets) ? next_run(launch, offsets, expert, before, rows) : (span){0, rows};
+    const span bounds = bounded_rows(launch, offsets, rows);
+    return moe_present(offsets) ? next_run(launch, offsets, expert, before, bounds.end) : bounds;
 }
 
 span owned_rows(const moe_launch *launch, const moe_tensor *offsets, int64_t rows) {
+    span last = {0, 0};
+    for (int64_t expert = 0; expert + 1 < offsets->shape[0]; expert++)
+        last = expert_rows(launch, offsets, expert, last, rows);
+    return bounded_rows(launch, offsets, rows);
+}
+
+span bounded_rows(const moe_launch *launch, const moe_tensor *offsets, int64_t rows) {
     if (!moe_present(offsets))
         return (span){0, rows};
     const int64_t begin = clamped(launch, load_int(offsets, 0), 0, rows);
-    span last = {begin, begin};
-    for (int64_t expert = 0; expert + 1 < offsets->shape[0]; expert++)
-        last = next_run(launch, offsets, expert, last, rows);
-    return (span){begin, last.end};
+    return (span){begin, clamped(launch, load_int(offsets, offsets->shape[0] - 1), begin, rows)};
 }
 
 span token_slots(const moe_launch *launch, const moe_tensor *row_of_slot,

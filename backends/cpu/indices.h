@@ -22,7 +22,9 @@ typedef struct span {
 span expert_rows(const moe_launch *launch, const moe_tensor *offsets, int64_t expert, span before,
                  int64_t rows);
 
-/* The rows that have an expert. */
+/* The rows that have an expert: those from offsets[0] up to offsets[L]. The second also checks the
+ * offsets in between. */
+span bounded_rows(const moe_launch *launch, const moe_tensor *offsets, int64_t rows);
 span owned_rows(const moe_launch *launch, const moe_tensor *offsets, int64_t rows);
 
 /* A token's slots, given those of the token before it ({0, 0} for the first). */

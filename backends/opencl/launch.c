@@ -1,6 +1,5 @@
 #include "launch.h"
 
-#include <inttypes.h>
 #include <string.h>
 
 /* Runs of units for each vector core: more than one, so that a slow run does not idle the rest. */
@@ -35,25 +34,6 @@ static cl_int set_arguments(const opencl_device *device, cl_kernel kernel,
     return code;
 }
 
-/* A buffer knows its size, so a tensor that overruns it never reaches a kernel. */
-static moe_status check_extent(const moe_tensor *tensor, const char *kernel, moe_error *error) {
-    if (moe_elements(tensor) == 0)
-        return MOE_OK;
-    int64_t last = 0;
-    for (int axis = 0; axis < tensor->rank; axis++)
-        last += (tensor->shape[axis] - 1) * tensor->stride[axis];
-    const uint64_t end = tensor->mem.offset + (last + 1) * moe_dtype_bytes(tensor->dtype);
-    size_t bytes = 0;
-    const cl_int code =
-        clGetMemObjectInfo(tensor->mem.handle, CL_MEM_SIZE, sizeof bytes, &bytes, NULL);
-    if (code != CL_SUCCESS || end <= bytes)
-        return check(code, kernel, error);
-    return fail(error, MOE_INVALID,
-                "%s: a tensor of %" PRId64 " %s elements ends at byte %" PRIu64
-                " of a buffer of %zu",
-                kernel, moe_elements(tensor), moe_dtype_name(tensor->dtype), end, bytes);
-}
-
 static const struct opencl_kernel *find_kernel(const opencl_program *program, const char *name) {
     for (cl_uint i = 0; i < program->kernel_count; i++)
         if (strcmp(program->kernels[i].name, name) == 0)
@@ -66,9 +46,7 @@ moe_status enqueue_from(opencl_family family, const moe_launch *launch, const op
     const struct opencl_kernel *kernel = find_kernel(&device->programs[family], call->kernel);
     if (!kernel)
         return check(CL_INVALID_KERNEL_NAME, call->kernel, launch->error);
-    moe_status status = launch->stream ? check_queue(launch->stream, launch->error) : MOE_OK;
-    for (int i = 0; i < MAX_TENSORS && call->tensors[i] && status == MOE_OK; i++)
-        status = check_extent(call->tensors[i], call->kernel, launch->error);
+    const moe_status status = launch->stream ? check_queue(launch->stream, launch->error) : MOE_OK;
     if (status != MOE_OK || call->units == 0)
         return status;
     const int64_t runs = (int64_t)device->cores * RUNS_PER_CORE;

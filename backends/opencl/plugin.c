@@ -116,6 +116,24 @@ static void release(void *device, moe_mem mem) {
     clReleaseMemObject(mem.handle);
 }
 
+static moe_status measure(void *device, moe_mem mem, bool written, uint64_t *bytes,
+                          moe_error *error) {
+    cl_context context = NULL;
+    cl_mem_flags flags = 0;
+    size_t size = 0;
+    cl_int code = clGetMemObjectInfo(mem.handle, CL_MEM_SIZE, sizeof size, &size, NULL);
+    if (code == CL_SUCCESS) {
+        clGetMemObjectInfo(mem.handle, CL_MEM_FLAGS, sizeof flags, &flags, NULL);
+        clGetMemObjectInfo(mem.handle, CL_MEM_CONTEXT, sizeof(cl_context), &context, NULL);
+        code = context == ((opencl_device *)device)->context ? CL_SUCCESS : CL_INVALID_CONTEXT;
+    }
+    *bytes = size;
+    if (flags & (written ? CL_MEM_READ_ONLY : CL_MEM_WRITE_ONLY))
+        return fail(error, MOE_INVALID, "the call %s it, but its buffer is CL_MEM_%s_ONLY",
+                    written ? "writes" : "reads", written ? "READ" : "WRITE");
+    return check(code, "using its buffer", error);
+}
+
 static moe_status upload(void *device, void *stream, moe_mem to, const void *from, uint64_t bytes,
                          moe_error *error) {
     /* A blocking write only promises that the host's memory has been read. */
@@ -217,6 +235,7 @@ const moe_backend *moe_backend_v1(void) {
         .event_destroy = destroy_event,
         .vtable = vtable,
         .slot_count = sizeof vtable / sizeof *vtable,
+        .measure = measure,
     };
     return &backend;
 }

@@ -40,8 +40,7 @@ static moe_status check_placement(const call *run, uint32_t *hash) {
 
 /* A tensor that only takes part in checks, and is never read. */
 static moe_tensor stand_in(moe_tensor tensor) {
-    static int64_t somewhere;
-    tensor.mem = moe_pointer(&somewhere);
+    tensor.mem = moe_pointer(&stand_in_memory);
     return tensor;
 }
 
@@ -66,7 +65,7 @@ static moe_status check_as(const call *run, moe_any_args *plain, bool rules) {
     TRY(check_operands(plain, &facts));
     if (rules)
         TRY(check_rules(plain, &facts));
-    return check_memory(plain, run->cluster->link.device->backend->buffers);
+    return check_memory(run->cluster->link.device, plain);
 }
 
 /* Takes over the defaults that the checks fill in, so that ranks compare what the options mean. */

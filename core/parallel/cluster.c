@@ -70,9 +70,11 @@ void moe_pass_free(moe_pass *pass) {
 /* Starts a walk afresh, on a block of the size that it came to. */
 static moe_status provide(const call *run, moe_walk *walk, moe_mem *block) {
     const moe_allocator *allocator = &run->cluster->allocator;
-    if (walk->peak > 0)
-        TRY(allocator->take(allocator->user, walk->peak + WORKSPACE_ALIGNMENT, block,
-                            thread_error()));
+    const uint64_t bytes = walk->peak + WORKSPACE_ALIGNMENT;
+    if (walk->peak > 0) {
+        TRY(allocator->take(allocator->user, bytes, block, thread_error()));
+        TRY(check_extent(walk->device, "the allocator's block", *block, bytes, true));
+    }
     walk->workspace = aligned_workspace(walk->device, *block);
     walk->used = 0;
     return MOE_OK;

@@ -39,11 +39,13 @@ void experts_recipe(moe_walk *walk, const moe_any_args *call) {
 
     const bool direct = grouped && !moe_present(&args->weights);
     const moe_tensor y = direct ? args->out : walk_rows(walk, dtype, rows, args->out.shape[1]);
-    STEP(walk, matmul, MOE_OP_MATMUL, .skip_unowned = !grouped, .x = a, .offsets = maps.offsets,
+    STEP(walk, matmul, MOE_OP_MATMUL, .skip_unowned = !direct, .x = a, .offsets = maps.offsets,
          .w = params->w2, .bias = params->b2, .out = y);
     if (!grouped)
         STEP(walk, combine, MOE_OP_COMBINE, .src = y, .row_of_slot = maps.row_of_slot,
-             .slot_offsets = maps.slot_offsets, .weights = args->weights, .out = args->out);
+             .slot_offsets = maps.slot_offsets, .weights = args->weights, .out = args->out,
+             .offsets = maps.offsets);
     else if (!direct)
-        STEP(walk, gather, MOE_OP_GATHER, .src = y, .weights = args->weights, .out = args->out);
+        STEP(walk, gather, MOE_OP_GATHER, .src = y, .weights = args->weights, .out = args->out,
+             .offsets = maps.offsets);
 }

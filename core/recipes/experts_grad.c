@@ -47,9 +47,7 @@ static void weights_grad(moe_walk *walk, const moe_experts_grad_args *args, moe_
 /* Whether an output is one aligned block of at least `bytes`. Its elements are known to be
  * distinct, so it has no gaps if it spans no more than their number. */
 static bool can_hold(const moe_walk *walk, const moe_tensor *output, int64_t bytes) {
-    int64_t span = 1;
-    for (int axis = 0; axis < output->rank; axis++)
-        span += (output->shape[axis] - 1) * output->stride[axis];
+    const int64_t span = span_of(output);
     return span == moe_elements(output) && span * moe_dtype_bytes(output->dtype) >= bytes &&
            gap_to_alignment(walk->device, output->mem, VECTOR_BYTES) == 0;
 }
@@ -125,7 +123,8 @@ void up_grad(moe_walk *walk, const moe_experts_grad_args *args, moe_tensor dh, m
                                    .row_of_slot = maps->row_of_slot,
                                    .slot_offsets = maps->slot_offsets,
                                    .add = add,
-                                   .out = args->dx}};
+                                   .out = args->dx,
+                                   .offsets = maps->offsets}};
     walk_together(walk, &dw1, &dx);
 }
 

@@ -6,7 +6,8 @@
 static int64_t accepts(void *device, const moe_op *op) {
     (void)device;
     const moe_gather_args *args = (const moe_gather_args *)op;
-    const bool only_copies = !moe_present(&args->weights) && !moe_present(&args->slot_of_row);
+    const bool only_copies = !moe_present(&args->weights) && !moe_present(&args->slot_of_row) &&
+                             !moe_present(&args->offsets);
     return only_copies ? 0 : MOE_DECLINE; /* 0 bytes of scratch */
 }
 

@@ -87,6 +87,12 @@ typedef struct moe_backend {
     /* May be NULL. Whether `kernel`, which accepts `op`, can also do `rider` in the same run and
      * scratch. The two calls are independent, so memory traffic of one can hide under the other. */
     bool (*carries)(void *device, const moe_kernel *kernel, const moe_op *op, const moe_op *rider);
+
+    /* May be NULL. The size of the buffer that `mem` lies in, or a failure if kernels cannot read
+     * it or, when it is to be `written`, write it. Core asks before it enqueues any step of a call.
+     */
+    moe_status (*measure)(void *device, moe_mem mem, bool written, uint64_t *bytes,
+                          moe_error *error);
 } moe_backend;
 
 MOE_API const moe_backend *moe_backend_v1(void);

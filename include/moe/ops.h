@@ -150,6 +150,7 @@ typedef struct moe_gather_args {
     moe_tensor row_of_slot;  /* [T,K] i32 ? or [S] with slot_offsets */
     moe_tensor slot_offsets; /* [T+1] i32 ? */
     moe_tensor out;          /* out [R,H] */
+    moe_tensor offsets;      /* [L+1] i32 ? a row outside offsets[0]..offsets[L] gives zeros */
 } moe_gather_args;
 
 /* out[t] = add[t] + the sum, in slot order, of weights[s] * src[row_of_slot[s]]. The weight of a
@@ -162,6 +163,7 @@ typedef struct moe_combine_args {
     moe_tensor weights;      /* f32 ? shaped like row_of_slot; absent means 1 */
     moe_tensor add;          /* [T,H] ? may be out itself */
     moe_tensor out;          /* out [T,H] */
+    moe_tensor offsets;      /* [L+1] i32 ? a row outside offsets[0]..offsets[L] is out of range */
 } moe_combine_args;
 
 /* dweights[s] = dot(src[row_of_slot[s]], dout[t]), or 0 for a slot with no row. */
@@ -176,9 +178,10 @@ typedef struct moe_combine_wgrad_args {
 
 /* ---- Grouped products ----
  *
- * Expert e owns rows offsets[e] up to offsets[e+1]. Offsets that descend or leave 0..R are clamped
- * and raise the index fault. Without offsets one expert owns every row, and weights and biases may
- * drop their first axis. An operand with an index is read as x[index[r]]; -1 reads zeros. */
+ * Expert e owns rows offsets[e] up to offsets[e+1]. Offsets that descend or leave 0..R are clamped,
+ * none past the last, and raise the index fault. Without offsets one expert owns every row, and
+ * weights and biases may drop their first axis. An operand with an index is read as x[index[r]]; -1
+ * reads zeros. */
 
 /* out[r] = w[e] x[r] + bias[e]. A row that no expert owns becomes zeros. */
 typedef struct moe_matmul_args {
@@ -311,8 +314,9 @@ typedef struct moe_params {
 /* h = w1[e] x[t] + b1[e], and out[t] = the sum over slots of weights[s] * (w2[e] act(h) + b2[e]).
  * The routing comes in one of three ways:
  *   - ids. The maps are outputs, each ?, with R = S. Training asks for all but the counts.
- *   - maps from plan or router, and no ids.
- *   - maps.offsets alone: x is already grouped by expert, R = T, and weights are [R]. */
+ *   - maps from plan or router, and no ids. A row that no expert owns is out of range.
+ *   - maps.offsets alone: x is already grouped by expert, R = T, and weights are [R]. A row that no
+ *     expert owns becomes zeros. */
 typedef struct moe_experts_args {
     moe_op op;
     moe_activation activation;

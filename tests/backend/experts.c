@@ -74,7 +74,7 @@ START_TEST(grouped_rows_ignore_a_tail_of_nan) {
     args.params.b2 = FILL(matrix(shape.dtype, 2, shape.width), 0);
     args.h = matrix(shape.dtype, 4, 2 * shape.width);
     while (next_kernel(&args.op, MOE_OK))
-        EXPECT(slice(args.out, 0, 2), 3, 8);
+        EXPECT(args.out, 3, 8, 0, 0);
 
     moe_experts_grad_args back = backward_of_ones(&args);
     FILL(back.dout, 1, 1, NAN, NAN);
@@ -84,6 +84,49 @@ START_TEST(grouped_rows_ignore_a_tail_of_nan) {
         EXPECT(back.dparams.w1, 3, 8);
         EXPECT(back.dparams.w2, 3, 4);
         EXPECT(back.dparams.b2, 3, 4);
+    }
+}
+END_TEST
+
+/* Rows 1 and 2 have experts. Tokens 0 and 3 point before and after them. */
+START_TEST(a_slot_that_points_at_an_unowned_row_is_reported_and_adds_nothing) {
+    const form shape = forms[_i];
+    moe_experts_args args = toy_experts(shape, 2, matrix(MOE_I32, 4, 1));
+    args.ids = (moe_tensor){0};
+    args.maps.offsets = VECTOR(MOE_I32, 1, 2, 3);
+    args.maps.row_of_slot = FILL(matrix(MOE_I32, 4, 1), 0, 1, 2, 3);
+    args.maps.slot_of_row = args.maps.token_of_row = VECTOR(MOE_I32, 0, 1, 2, 3);
+    args.weights = FILL(matrix(MOE_F32, 4, 1), NAN, 3, 4, 5);
+    args.params.b2 = FILL(matrix(shape.dtype, 2, shape.width), 0);
+    args.h = matrix(shape.dtype, 4, 2 * shape.width);
+    while (next_kernel(&args.op, MOE_INDEX_FAULT))
+        EXPECT(args.out, 0, 3, 8, 0);
+
+    moe_experts_grad_args back = backward_of_ones(&args);
+    while (next_kernel(&back.op, MOE_INDEX_FAULT)) {
+        EXPECT(back.dx, 0, 6, 16, 0);
+        EXPECT(back.dweights, 0, shape.width, 2 * shape.width, 0);
+        EXPECT(back.dparams.w1, 3, 8);
+        EXPECT(back.dparams.w2, 3, 4);
+    }
+}
+END_TEST
+
+/* next_kernel fails if any output changes with what the workspace held. */
+START_TEST(descending_offsets_bring_no_old_workspace_into_a_result) {
+    const form shape = forms[_i];
+    moe_experts_args args = toy_experts(shape, 2, vector(MOE_I32, 4));
+    args.ids = (moe_tensor){0};
+    args.maps.offsets = VECTOR(MOE_I32, 0, 4, 2);
+    args.h = matrix(shape.dtype, 4, 2 * shape.width);
+    while (next_kernel(&args.op, MOE_INDEX_FAULT))
+        EXPECT(args.out, 1, 1, 0, 0);
+
+    moe_experts_grad_args back = backward_of_ones(&args);
+    while (next_kernel(&back.op, MOE_INDEX_FAULT)) {
+        EXPECT(back.dx, 2, 2, 0, 0);
+        EXPECT(back.dparams.w1, 2, 0);
+        EXPECT(back.dparams.w2, 2, 0);
     }
 }
 END_TEST
@@ -168,6 +211,9 @@ Suite *experts_suite(void) {
     add_loop(suite, an_expert_named_twice_counts_twice, COUNT(forms));
     add_loop(suite, unsorted_tokens_are_reported_and_stray_nowhere, COUNT(forms));
     add_loop(suite, grouped_rows_ignore_a_tail_of_nan, COUNT(forms));
+    add_loop(suite, a_slot_that_points_at_an_unowned_row_is_reported_and_adds_nothing,
+             COUNT(forms));
+    add_loop(suite, descending_offsets_bring_no_old_workspace_into_a_result, COUNT(forms));
     add_tagged_test(suite, the_workspace_is_enough_when_all_tokens_choose_two_experts, 11, "long");
     add_tagged_test(suite, a_batch_of_65536_tokens_works, 1, "long");
     add_loop(suite, nan_padding_stays_in_its_own_tokens, COUNT(forms));

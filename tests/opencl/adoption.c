@@ -125,6 +125,53 @@ START_TEST(a_tensor_past_the_end_of_its_buffer_is_refused) {
     moe_close(device);
 }
 
+/* The plan writes offsets in the first step of the experts, and only the last step needs out. */
+typedef struct tiny_layer {
+    int32_t offsets[2], id;
+    float x, w1[2], w2;
+} tiny_layer;
+
+static const struct {
+    cl_mem_flags out_flags;
+    bool foreign;
+    size_t out_bytes, missing_workspace;
+    const char *cause;
+} bad_buffers[] = {
+    {CL_MEM_READ_WRITE, false, 3, 0, "out ends at byte 4 of a buffer of 3"},
+    {CL_MEM_READ_WRITE, false, 4, 1, "the workspace ends at byte"},
+    {CL_MEM_READ_ONLY, false, 4, 0, "out: the call writes it, but its buffer is CL_MEM_READ_ONLY"},
+    {CL_MEM_READ_WRITE, true, 4, 0, "another context"},
+};
+
+START_TEST(a_call_with_a_bad_buffer_writes_nothing) {
+    static const tiny_layer given = {{7, 7}, 0, 1, {1, 1}, 1};
+    moe_device *device = adopt();
+    cl_mem buffer =
+        clCreateBuffer(context, CL_MEM_COPY_HOST_PTR, sizeof given, (void *)&given, NULL);
+    cl_mem out = clCreateBuffer(
+        bad_buffers[_i].foreign ? clCreateContext(NULL, 1, &id, NULL, NULL, NULL) : context,
+        bad_buffers[_i].out_flags, bad_buffers[_i].out_bytes, NULL, NULL);
+#define AT(member) moe_opencl_buffer(buffer, offsetof(tiny_layer, member))
+    const moe_experts_args args = {{sizeof args, MOE_OP_EXPERTS},
+                                   .x = moe_matrix(AT(x), MOE_F32, 1, 1),
+                                   .ids = moe_matrix(AT(id), MOE_I32, 1, 1),
+                                   .params = {.w1 = moe_matrices(AT(w1), MOE_F32, 1, 2, 1),
+                                              .w2 = moe_matrices(AT(w2), MOE_F32, 1, 1, 1)},
+                                   .maps.offsets = moe_vector(AT(offsets), MOE_I32, 2),
+                                   .out = moe_matrix(moe_opencl_buffer(out, 0), MOE_F32, 1, 1)};
+    moe_choice choice;
+    ck_assert_int_eq(moe_query(device, &args.op, NULL, &choice), MOE_OK);
+    moe_exec exec = {.workspace_bytes = choice.workspace_bytes};
+    moe_alloc(device, choice.workspace_bytes - bad_buffers[_i].missing_workspace, &exec.workspace);
+
+    ck_assert_int_eq(moe_run(device, &args.op, &exec), MOE_INVALID);
+    ck_assert_msg(strstr(moe_last_error(), bad_buffers[_i].cause), "%s", moe_last_error());
+    tiny_layer after;
+    ck_assert_int_eq(moe_download(device, NULL, &after, AT(offsets), sizeof after), MOE_OK);
+    ck_assert_mem_eq(&after, &given, sizeof given);
+    moe_close(device);
+}
+
 START_TEST(timing_needs_a_queue_that_profiles) {
     moe_device *device = adopt();
     void *event = NULL;
@@ -145,6 +192,8 @@ TCase *adoption_tests(void) {
     tcase_add_test(tests, an_out_of_order_queue_is_refused);
     tcase_add_test(tests, a_null_queue_is_refused);
     tcase_add_test(tests, a_tensor_past_the_end_of_its_buffer_is_refused);
+    tcase_add_loop_test(tests, a_call_with_a_bad_buffer_writes_nothing, 0,
+                        sizeof bad_buffers / sizeof *bad_buffers);
     tcase_add_test(tests, timing_needs_a_queue_that_profiles);
     return tests;
 }

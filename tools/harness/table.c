@@ -82,6 +82,8 @@ const family small_families[] = {
          " {||+add|+add in_place=1}" SLOTS ROWS " {||ragged=1}" ODD_LAYOUT},
     {14, "combine_wgrad" FLOATS " T={1|19} K={1|3|9} E=9 H={1|5|8|64|136}" SLOTS ROWS
          " {||ragged=1}" ODD_LAYOUT},
+    {8, "{gather {|+weights -index -row_of_slot}|combine} +offsets" FLOATS " T=19 K=3 E=5 H={5|136}"
+        " lead={0|2} unrouted=30"},
     {6, "{gather -row_of_slot|combine|combine_wgrad} T=19 H={5|64} bad=index"},
     {18, "act" FLOATS " T={1|13} I={1|7|8|96}" ACTIVATIONS " {|+offsets unrouted=30 lead=1}"
          " {||values=nan}" ODD_LAYOUT},

@@ -10,7 +10,8 @@ struct Combine {
     Rows<T> src, add, out;
     SlotMap map;
     const float *weights;
-    int rows, columns;
+    OwnedRows rows;
+    int columns;
     uint32_t *fault;
 };
 
@@ -18,7 +19,7 @@ template <class T>
 Combine<T> combine_of(const moe_combine_args &args, const gpu_device &device) {
     return {rows_of<T>(args.src),         rows_of<T>(args.add),
             rows_of<T>(args.out),         slot_map_of(args.row_of_slot, args.slot_offsets),
-            data_of<float>(args.weights), int(args.src.shape[0]),
+            data_of<float>(args.weights), owned_rows_of(args.offsets, args.src.shape[0]),
             int(args.out.shape[1]),       device.fault};
 }
 
@@ -26,6 +27,7 @@ Combine<T> combine_of(const moe_combine_args &args, const gpu_device &device) {
 template <int N, int COUNT, int BATCH, class T>
 DEVICE void combine_piece(const Combine<T> &call, int token, Piece piece) {
     const Span owned = call.map.slots_of(token, call.fault);
+    const Span bounds = call.rows.bounds(call.fault);
     float sums[COUNT * N] = {};
     if (call.add.data) {
         Held<T, N, COUNT> start;
@@ -46,7 +48,7 @@ DEVICE void combine_piece(const Combine<T> &call, int token, Piece piece) {
         Held<T, N, COUNT> terms[BATCH];
 #pragma unroll
         for (int k = 0; k < BATCH; k++) {
-            const int row = checked_index(rows[k], call.rows, call.fault);
+            const int row = checked_within(rows[k], bounds, call.fault);
             weights[k] = row < 0 ? 0.0f : weights[k];
             terms[k].load(call.src[most(row, 0)], piece, row >= 0);
         }

@@ -19,6 +19,7 @@ struct Gather {
     const int32_t *index, *slot_of_row;
     const float *weights;
     SlotMap inverse;
+    OwnedRows owned_rows;
     int tokens, slots, rows;
     uint32_t *fault;
 
@@ -26,7 +27,7 @@ struct Gather {
         const int entry = index ? index[row] : row;
         const int slot = slot_of_row ? checked_index(slot_of_row[row], slots, fault) : row;
         const int token = checked_index(entry, tokens, fault);
-        if (token < 0 || slot < 0)
+        if (token < 0 || slot < 0 || !owned_rows.bounds(fault).holds(row))
             return {};
         return {token, weights ? weights[slot] : 1.0f};
     }
@@ -161,12 +162,17 @@ struct Job {
         const int64_t slots = moe_present(&args.weights)       ? moe_elements(&args.weights)
                               : moe_present(&args.row_of_slot) ? moe_elements(&args.row_of_slot)
                                                                : INT32_MAX;
-        const Gather call = {
-            byte_rows_of(args.src),       byte_rows_of(args.out),
-            data_of<int32_t>(args.index), data_of<int32_t>(args.slot_of_row),
-            data_of<float>(args.weights), slot_map_of(args.row_of_slot, args.slot_offsets),
-            int(args.src.shape[0]),       int(slots),
-            int(args.out.shape[0]),       device_of(launch).fault};
+        const Gather call = {byte_rows_of(args.src),
+                             byte_rows_of(args.out),
+                             data_of<int32_t>(args.index),
+                             data_of<int32_t>(args.slot_of_row),
+                             data_of<float>(args.weights),
+                             slot_map_of(args.row_of_slot, args.slot_offsets),
+                             owned_rows_of(args.offsets, args.out.shape[0]),
+                             int(args.src.shape[0]),
+                             int(slots),
+                             int(args.out.shape[0]),
+                             device_of(launch).fault};
         const int64_t vectors = row_bytes(args) / int64_t(sizeof(T) * N);
         if (!by_token) {
             const Tiling tiling(call.rows, vectors, COUNT<N>);

@@ -10,6 +10,14 @@ struct Span {
     DEVICE bool holds(int at) const { return at >= begin && at < end; }
 };
 
+/* An index from memory if it lies in the span, else -1 for "none". */
+DEVICE int checked_within(int index, Span span, uint32_t *fault) {
+    const bool held = uint32_t(index) - span.begin < uint32_t(span.end - span.begin);
+    if (!held && index != -1)
+        raise_fault(fault);
+    return held ? index : -1;
+}
+
 /* Two offsets, made to ascend within 0..limit. */
 DEVICE Span checked_span(int begin, int end, int limit, uint32_t *fault) {
     if (begin < 0 || end < begin || end > limit) {
@@ -43,14 +51,17 @@ struct OwnedRows {
     const int32_t *offsets;
     int experts, rows;
 
+    /* Looks at the two ends alone. */
+    DEVICE Span bounds(uint32_t *fault) const {
+        return offsets ? checked_span(offsets[0], offsets[experts], rows, fault) : Span{0, rows};
+    }
+
     /* For every thread of the grid, which checks the offsets in between as well. */
     DEVICE Span find(uint32_t *fault) const {
-        if (!offsets)
-            return {0, rows};
-        for (uint32_t expert = blockIdx.x * blockDim.x + threadIdx.x; expert < uint32_t(experts);
-             expert += gridDim.x * blockDim.x)
+        for (uint32_t expert = blockIdx.x * blockDim.x + threadIdx.x;
+             offsets && expert < uint32_t(experts); expert += gridDim.x * blockDim.x)
             checked_span(offsets[expert], offsets[expert + 1], rows, fault);
-        return checked_span(offsets[0], offsets[experts], rows, fault);
+        return bounds(fault);
     }
 };
 

@@ -21,20 +21,21 @@ constexpr int SCHEDULE_THREADS = 256;
 constexpr int MOST_SORTED = 1024; /* with more experts than this, no single one is a long job */
 
 /* Calls visit(band) on every thread, for each expert and, as UNOWNED, the rows before and after
- * them all. Threads with nothing to visit get an empty UNOWNED band. Bad offsets are raised to the
- * largest before them, so that no two experts share a row. */
+ * them all. Threads with nothing to visit get an empty UNOWNED band. Bad offsets are cut to the
+ * last one and raised to the largest before them, so that no two experts share a row. */
 template <class Visit>
 DEVICE void for_each_group(Groups groups, int rows, uint32_t *fault, Visit visit) {
     using Scan = cub::BlockScan<int, SCHEDULE_THREADS, cub::BLOCK_SCAN_WARP_SCANS>;
     __shared__ Scan::TempStorage storage;
+    const int last = groups.offsets[groups.experts];
     int reached = 0;
     for (int base = 0; base < groups.experts + 2; base += SCHEDULE_THREADS) {
         const int group = base + int(threadIdx.x);
         const int offset = group <= groups.experts ? groups.offsets[group] : rows;
-        const int end = least(offset, rows);
+        const int end = group <= groups.experts ? least(least(offset, last), rows) : rows;
         int begin, furthest;
         Scan(storage).ExclusiveScan(end, begin, reached, thrust::maximum<>(), furthest);
-        if (offset < begin || offset > rows)
+        if (offset < begin || offset > end)
             raise_fault(fault);
         visit(Band{group <= groups.experts ? group - 1 : UNOWNED, begin, most(begin, end), 0});
         reached = most(reached, furthest);

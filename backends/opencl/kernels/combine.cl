@@ -2,13 +2,15 @@
 
 KERNEL(LANES)
 combine(LAUNCH, TENSOR(src), TENSOR(row_of_slot), TENSOR(slot_offsets), TENSOR(weights),
-        TENSOR(add), TENSOR(out)) {
+        TENSOR(add), TENSOR(out), TENSOR(offsets)) {
     OPEN(src);
     OPEN(row_of_slot);
     OPEN(slot_offsets);
     OPEN(weights);
     OPEN(add);
     OPEN(out);
+    OPEN(offsets);
+    const Span bounds = bounded_rows(offsets, src.rows);
     EACH_UNIT(token) {
         const Span slots = token_slots(row_of_slot, slot_offsets, token);
         EACH_PIECE(column, out) {
@@ -16,7 +18,7 @@ combine(LAUNCH, TENSOR(src), TENSOR(row_of_slot), TENSOR(slot_offsets), TENSOR(w
             for (long first = slots.begin; first < slots.end; first += 4) {
                 int rows[4];
                 Bits bits[4];
-                lookup_rows(row_of_slot, first, slots, src.rows, rows);
+                lookup_rows(row_of_slot, first, slots, bounds, rows);
 #pragma unroll
                 for (int i = 0; i < 4; i++)
                     bits[i] = fetch(src, rows[i], column);

@@ -8,7 +8,7 @@ typedef struct {
 
 #define GATHER_PARAMETERS                                                                          \
     LAUNCH, TENSOR(src), TENSOR(index), TENSOR(weights), TENSOR(slot_of_row), TENSOR(row_of_slot), \
-        TENSOR(slot_offsets), TENSOR(out), Gathering gathering
+        TENSOR(slot_offsets), TENSOR(out), TENSOR(offsets), Gathering gathering
 #define OPEN_GATHER                                                                                \
     OPEN(src);                                                                                     \
     OPEN(index);                                                                                   \
@@ -17,11 +17,18 @@ typedef struct {
     OPEN(row_of_slot);                                                                             \
     OPEN(slot_offsets);                                                                            \
     OPEN(out);                                                                                     \
-    const Origins origins = {index, weights, slot_of_row, src.rows, gathering.slot_count}
+    OPEN(offsets);                                                                                 \
+    const Origins origins = {index,                                                                \
+                             weights,                                                              \
+                             slot_of_row,                                                          \
+                             src.rows,                                                             \
+                             gathering.slot_count,                                                 \
+                             bounded_rows(offsets, out.rows)}
 
 typedef struct {
     Tensor index, weights, slot_of_row;
     int token_count, slot_count;
+    Span bounds;
 } Origins;
 
 typedef struct {
@@ -33,8 +40,8 @@ INLINE Origin origin_of(Origins origins, int row) {
     const int token = lookup(origins.index, row, origins.token_count);
     const int slot =
         present(origins.slot_of_row) ? lookup(origins.slot_of_row, row, origins.slot_count) : row;
-    const Origin origin = {slot < 0 ? -1 : token,
-                           slot < 0 || token < 0 ? 0 : factor_at(origins.weights, slot)};
+    const bool zeros = slot < 0 || token < 0 || !within(origins.bounds, row);
+    const Origin origin = {zeros ? -1 : token, zeros ? 0 : factor_at(origins.weights, slot)};
     return origin;
 }
 

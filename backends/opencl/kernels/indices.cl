@@ -33,6 +33,18 @@ typedef struct {
     int begin, end;
 } Span;
 
+INLINE bool within(Span span, int at) { return at >= span.begin && at < span.end; }
+
+/* The rows from offsets[0] up to offsets[L], or all of them without offsets. */
+INLINE Span bounded_rows(Tensor offsets, int row_count) {
+    Span rows = {0, row_count};
+    if (present(offsets)) {
+        rows.begin = clamped(offsets, 0, 0, row_count);
+        rows.end = clamped(offsets, offsets.columns - 1, rows.begin, row_count);
+    }
+    return rows;
+}
+
 INLINE Span token_slots(Tensor row_of_slot, Tensor slot_offsets, int token) {
     Span slots = {token * row_of_slot.columns, (token + 1) * row_of_slot.columns};
     if (present(slot_offsets)) {
@@ -43,13 +55,16 @@ INLINE Span token_slots(Tensor row_of_slot, Tensor slot_offsets, int token) {
 }
 
 /* The rows of four slots from `first` on, so that their loads can be in flight together. */
-INLINE void lookup_rows(Tensor row_of_slot, long first, Span slots, int limit, int rows[4]) {
+INLINE void lookup_rows(Tensor row_of_slot, long first, Span slots, Span bounds, int rows[4]) {
 #pragma unroll
     for (int i = 0; i < 4; i++)
         rows[i] = first + i < slots.end ? ints(row_of_slot, 0)[first + i] : -1;
 #pragma unroll
     for (int i = 0; i < 4; i++)
-        rows[i] = checked(row_of_slot, rows[i], limit);
+        if (rows[i] != -1 && !within(bounds, rows[i])) {
+            raise_fault(row_of_slot);
+            rows[i] = -1;
+        }
 }
 
 /* The last of `count` ascending starts that is not past `at`. */

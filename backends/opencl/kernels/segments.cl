@@ -10,12 +10,13 @@ KERNEL(LANES) find_segments(LAUNCH, TENSOR(offsets), TENSOR(segments), Tiling ti
     OPEN(segments);
     TEAM(team);
     const int last = segments.columns - 1;
+    const Span bounds = bounded_rows(offsets, tiling.rows);
     long highest = 0, tiles = 0;
     for (int base = 0; base <= last; base += LANES) {
         const int i = base + LANE;
         int offset = i <= 1 ? 0 : tiling.rows;
         if (present(offsets) && i >= 1 && i < last)
-            offset = clamped(offsets, i - 1, 0, tiling.rows);
+            offset = clamped(offsets, i - 1, 0, bounds.end);
 
         const int previous = largest_before(team, offset, &highest);
         if (offset < previous)

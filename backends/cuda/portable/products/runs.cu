@@ -1,5 +1,6 @@
 /* Fills the tables of Runs from the offsets, in one block, each thread taking consecutive groups.
- * An offset is clamped to 0..R and to those before it, so the products can trust the tables. */
+ * An offset is clamped to 0..R, to the last and to those before it, so the products can trust the
+ * tables. */
 #include "runs.cuh"
 
 namespace {
@@ -30,15 +31,18 @@ __global__ void __launch_bounds__(THREADS) tabulate_runs(Runs runs, uint32_t *fa
     const auto stated_end = [&](int group) {
         return group <= runs.experts ? runs.offsets[group] : runs.rows;
     };
+    const auto limit = [&](int group) {
+        return group <= runs.experts ? least(runs.offsets[runs.experts], runs.rows) : runs.rows;
+    };
 
     int highest = 0;
     for (int group = begin; group < end; group++)
-        highest = most(highest, least(stated_end(group), runs.rows));
+        highest = most(highest, least(stated_end(group), limit(group)));
     int row = join_earlier(highest, [](int a, int b) { return most(a, b); });
 
     int own_runs = 0;
     for (int group = begin; group < end; group++) {
-        const int stated = stated_end(group), next = most(row, least(stated, runs.rows));
+        const int stated = stated_end(group), next = most(row, least(stated, limit(group)));
         if (next != stated)
             raise_fault(fault);
         if (runs.with_unowned || (group > 0 && group <= runs.experts))
