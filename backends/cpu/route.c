@@ -20,15 +20,35 @@ static bool ranks_above(candidate a, candidate b) {
     return a.key > b.key;
 }
 
+static void swap(candidate *a, candidate *b) {
+    const candidate first = *a;
+    *a = *b;
+    *b = first;
+}
+
+/* Moves one candidate down to its place in a heap that has the worst at its root. */
+static void sink(candidate *heap, int64_t size, int64_t place) {
+    for (int64_t child = 2 * place + 1; child < size; place = child, child = 2 * child + 1) {
+        child += child + 1 < size && ranks_above(heap[child], heap[child + 1]);
+        if (ranks_above(heap[child], heap[place]))
+            return;
+        swap(&heap[place], &heap[child]);
+    }
+}
+
 /* Brings the best `wanted` candidates to the front, best first. */
 static void select_best(candidate *candidates, int64_t count, int64_t wanted) {
-    for (int64_t place = 0; place < wanted; place++)
-        for (int64_t other = place + 1; other < count; other++)
-            if (ranks_above(candidates[other], candidates[place])) {
-                const candidate displaced = candidates[place];
-                candidates[place] = candidates[other];
-                candidates[other] = displaced;
-            }
+    for (int64_t place = wanted / 2 - 1; place >= 0; place--)
+        sink(candidates, wanted, place);
+    for (int64_t other = wanted; other < count; other++)
+        if (ranks_above(candidates[other], candidates[0])) {
+            swap(&candidates[0], &candidates[other]);
+            sink(candidates, wanted, 0);
+        }
+    for (int64_t size = wanted - 1; size > 0; size--) {
+        swap(&candidates[0], &candidates[size]);
+        sink(candidates, size, 0);
+    }
 }
 
 static candidate expert_candidate(const moe_route_args *args, int64_t token, int64_t expert,

@@ -1,5 +1,5 @@
-/* Logits to ids and weights; a unit is a token. Key and id pack into one integer rank, so the k-th
- * choice is the best rank below the one before it, and nothing is marked or sorted. */
+/* Logits to ids and weights; a unit is a token. Key and id pack into one integer rank. A team
+ * finds each choice in a pass of its own, and a single work-item finds them all in one. */
 
 /* A higher rank is better. Every rank is above 0 and below ULONG_MAX. */
 INLINE ulong rank_of(float key, int id) {
@@ -40,24 +40,81 @@ INLINE ulong rank_groups(Team team, Tensor keys, Tensor group_keys, int token, R
     return last;
 }
 
-INLINE void choose_ids(Team team, Tensor keys, Tensor group_keys, Tensor ids, int token,
-                       Routing routing) {
-    const ulong worst_kept = rank_groups(team, keys, group_keys, token, routing);
-    const int group_size = keys.columns / routing.groups;
+/* The experts that a token may choose. */
+typedef struct {
+    Tensor keys, group_keys;
+    int token, group_size;
+    ulong worst_kept;
+} Candidates;
+
+/* 0 for an expert whose group is dropped. */
+INLINE ulong candidate_rank(Candidates all, int id) {
+    const int group = present(all.group_keys) ? id / all.group_size : -1;
+    if (group >= 0 && rank_of(floats(all.group_keys, all.token)[group], group) < all.worst_kept)
+        return 0;
+    return rank_of(load(all.keys, all.token, id), id);
+}
+
+#if LANES == 1
+
+/* The token's ids hold a heap with the worst at its root. -1 marks a place that is still free. */
+INLINE ulong rank_in_heap(Candidates all, Tensor ids, int place) {
+    const int id = load_int(ids, all.token * ids.columns + place);
+    return id < 0 ? 0 : rank_of(load(all.keys, all.token, id), id);
+}
+
+INLINE void replace_root(Candidates all, Tensor ids, int size, ulong rank) {
+    const int first = all.token * ids.columns;
+    int place = 0;
+    for (int child = 1; child < size; place = child, child = 2 * child + 1) {
+        const ulong left = rank_in_heap(all, ids, child);
+        const ulong right = child + 1 < size ? rank_in_heap(all, ids, child + 1) : ULONG_MAX;
+        if (rank < min(left, right))
+            break;
+        child += right < left;
+        store_int(ids, first + place, id_of(min(left, right)));
+    }
+    store_int(ids, first + place, id_of(rank));
+}
+
+INLINE void choose_ids(Team team, Candidates all, Tensor ids, int count) {
+    const int first = all.token * ids.columns;
+    for (int k = 0; k < count; k++)
+        store_int(ids, first + k, -1);
+    ulong worst = 0;
+    for (int id = 0; id < (count ? all.keys.columns : 0); id++) {
+        const ulong rank = candidate_rank(all, id);
+        if (rank > worst) {
+            replace_root(all, ids, count, rank);
+            worst = rank_in_heap(all, ids, 0);
+        }
+    }
+    for (int size = count - 1; size > 0; size--) {
+        const ulong last = rank_in_heap(all, ids, size);
+        store_int(ids, first + size, load_int(ids, first));
+        replace_root(all, ids, size, last);
+    }
+}
+
+#else
+
+/* The k-th choice is the best rank below the one before it, so nothing is marked or sorted. */
+INLINE void choose_ids(Team team, Candidates all, Tensor ids, int count) {
     ulong last = ULONG_MAX;
-    for (int k = 0; k < (routing.replay ? 0 : ids.columns); k++) {
+    for (int k = 0; k < count; k++) {
         ulong best = 0;
-        for (int id = LANE; id < keys.columns; id += LANES) {
-            const int group = present(group_keys) ? id / group_size : -1;
-            if (group < 0 || rank_of(floats(group_keys, token)[group], group) >= worst_kept)
-                best = max(best, best_below(keys, token, id, id + 1, 1, last));
+        for (int id = LANE; id < all.keys.columns; id += LANES) {
+            const ulong rank = candidate_rank(all, id);
+            best = rank < last ? max(best, rank) : best;
         }
         last = team_best(team, best);
         if (LANE == 0)
-            store_int(ids, token * ids.columns + k, id_of(last));
+            store_int(ids, all.token * ids.columns + k, id_of(last));
     }
     team_sync();
 }
+
+#endif
 
 INLINE void weigh(Team team, Scores scores, Tensor ids, Tensor weights, Routing routing) {
     const int first = scores.token * ids.columns, experts = scores.logits.columns;
@@ -92,7 +149,10 @@ route(LAUNCH, TENSOR(logits), TENSOR(bias), TENSOR(keys), TENSOR(group_keys), TE
             floats(keys, token)[expert] =
                 (float)score_of(scores, expert).p + (present(bias) ? floats(bias, 0)[expert] : 0);
         team_sync();
-        choose_ids(team, present(keys) ? keys : logits, group_keys, ids, token, routing);
+        const Tensor ranked = present(keys) ? keys : logits;
+        const Candidates all = {ranked, group_keys, token, logits.columns / routing.groups,
+                                rank_groups(team, ranked, group_keys, token, routing)};
+        choose_ids(team, all, ids, routing.replay ? 0 : ids.columns);
         weigh(team, scores, ids, weights, routing);
     }
 }

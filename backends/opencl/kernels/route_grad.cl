@@ -1,5 +1,5 @@
-/* The gradient of route; a unit is a token. Each expert looks through the token's slots for itself,
- * so repeated ids add up in slot order. */
+/* The gradient of route; a unit is a token. Every expert gets the gradient of one that was not
+ * chosen, and then the chosen ones get their own. Repeated ids add up in slot order. */
 
 /* What all the slots of a token have in common. */
 typedef struct {
@@ -32,15 +32,33 @@ INLINE Totals slot_totals(Team team, Scores scores, Tensor ids, Tensor dweights,
     return totals;
 }
 
-INLINE float logit_gradient(Scores scores, Totals totals, Tensor ids, Tensor dweights, int expert) {
-    precise dp = 0;
-    for (int k = 0; k < ids.columns; k++)
-        if (load_int(ids, scores.token * ids.columns + k) == expert)
-            dp += totals.gain * (floats(dweights, scores.token)[k] - totals.through);
+/* The gradient of the score that slot k chose, from all slots with its id. False if an earlier slot
+ * has that id too. */
+INLINE bool score_gradient(Totals totals, Tensor ids, Tensor dweights, int token, int k,
+                           precise *dp) {
+    const int first = token * ids.columns;
+    const long id = load_int(ids, first + k);
+    bool earliest = true;
+    *dp = 0;
+    for (int other = 0; other < ids.columns; other++)
+        if (load_int(ids, first + other) == id) {
+            earliest &= other >= k;
+            *dp += totals.gain * (floats(dweights, token)[other] - totals.through);
+        }
+    return earliest;
+}
+
+INLINE void store_gradient(Scores scores, Totals totals, Tensor add, Tensor dlogits, int expert,
+                           precise dp) {
     const bool softmax = scores.kind == SOFTMAX;
-    if (softmax ? !totals.routed : dp == 0) /* a logit that played no part may be NaN */
-        return 0;
-    return score_of(scores, expert).slope * (softmax ? dp - totals.mean : dp);
+    float sum = 0;
+    if (softmax ? totals.routed : dp != 0) /* a logit that played no part may be NaN */
+        sum = score_of(scores, expert).slope * (softmax ? dp - totals.mean : dp);
+    sum += present(add) ? floats(add, scores.token)[expert] : 0;
+    if (dlogits.type == F32)
+        floats(dlogits, scores.token)[expert] = sum;
+    else
+        *address(dlogits, scores.token, expert) = as_ushort16(narrow(sum, dlogits.type)).s0;
 }
 
 KERNEL(LANES)
@@ -55,13 +73,14 @@ route_grad(LAUNCH, TENSOR(logits), TENSOR(ids), TENSOR(dweights), TENSOR(add), T
     EACH_UNIT(token) {
         const Scores scores = prepare_scores(team, logits, token, routing.score);
         const Totals totals = slot_totals(team, scores, ids, dweights, routing);
-        for (int expert = LANE; expert < logits.columns; expert += LANES) {
-            const float sum = logit_gradient(scores, totals, ids, dweights, expert) +
-                              (present(add) ? floats(add, token)[expert] : 0);
-            if (dlogits.type == F32)
-                floats(dlogits, token)[expert] = sum;
-            else
-                *address(dlogits, token, expert) = as_ushort16(narrow(sum, dlogits.type)).s0;
+        for (int expert = LANE; expert < logits.columns; expert += LANES)
+            store_gradient(scores, totals, add, dlogits, expert, 0);
+        team_sync();
+        for (int k = LANE; k < ids.columns; k += LANES) {
+            const int expert = lookup_expert(ids, token * ids.columns + k, logits.columns);
+            precise dp;
+            if (expert >= 0 && score_gradient(totals, ids, dweights, token, k, &dp))
+                store_gradient(scores, totals, add, dlogits, expert, dp);
         }
     }
 }
