@@ -51,6 +51,14 @@ static int post(MPI_Comm comm, const moe_message *messages, int32_t count, bool 
     return code;
 }
 
+/* MPI_Waitall would only say that some request failed. */
+static int wait_for_all(MPI_Request *requests, size_t count) {
+    int code = MPI_SUCCESS;
+    for (size_t i = 0; i < count && code == MPI_SUCCESS; i++)
+        code = MPI_Wait(&requests[i], MPI_STATUS_IGNORE);
+    return code;
+}
+
 static moe_status exchange(void *state, const moe_exchange *list, moe_error *error) {
     MPI_Comm comm = ((mpi_state *)state)->comm;
     const size_t receives = count_parts(list->receives, list->receive_count);
@@ -62,7 +70,7 @@ static moe_status exchange(void *state, const moe_exchange *list, moe_error *err
     if (code == MPI_SUCCESS)
         code = post(comm, list->sends, list->send_count, true, requests + receives);
     if (code == MPI_SUCCESS)
-        code = MPI_Waitall((int)parts, requests, MPI_STATUSES_IGNORE);
+        code = wait_for_all(requests, parts);
     free(requests);
     return outcome(code, error);
 }
@@ -90,6 +98,10 @@ static moe_status join(const MPI_Comm *communicator, mpi_state *self, moe_transp
                       error);
     if (communicator && *communicator == MPI_COMM_NULL)
         return refuse(MOE_INVALID, "the communicator is MPI_COMM_NULL", error);
+    int two_groups = 0;
+    if (communicator && MPI_Comm_test_inter(*communicator, &two_groups) == MPI_SUCCESS &&
+        two_groups)
+        return refuse(MOE_INVALID, "the communicator joins two groups; merge them first", error);
     self->started_mpi = !running;
     int code =
         running ? MPI_SUCCESS : MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &threading);

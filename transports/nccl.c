@@ -153,7 +153,7 @@ static moe_status invite(const moe_transport *over, invitation *card, moe_error 
 static moe_status connect_transport(const moe_transport *over, int32_t ordinal,
                                     moe_transport *transport, moe_error *error) {
     invitation card = {0};
-    const moe_status status = invite(over, &card, error);
+    moe_status status = invite(over, &card, error);
     if (status != MOE_OK)
         return status;
     nccl_state made = {.owned = true};
@@ -161,8 +161,12 @@ static moe_status connect_transport(const moe_transport *over, int32_t ordinal,
     if (card.result == ncclSuccess)
         card.result = ncclCommInitRank(&made.comm, over->ranks, card.id, over->rank);
     leave_device(previous);
-    return card.result == ncclSuccess ? adopt(made, transport, error)
-                                      : outcome(&made, card.result, error);
+    if (card.result != ncclSuccess)
+        return outcome(&made, card.result, error);
+    status = adopt(made, transport, error);
+    if (status != MOE_OK)
+        ncclCommAbort(made.comm);
+    return status;
 }
 
 const moe_transport_plugin *moe_transport_v1(void) {
