@@ -66,6 +66,17 @@ START_TEST(loads_are_followed) {
     routing_free(&plan);
 }
 
+START_TEST(loads_are_followed_among_many_experts) {
+    static double loads[4096] = {[7] = 1, [2000] = 3};
+    test_case spec;
+    ck_assert(case_parse("plan T=20000 E=4096 K=1", &spec));
+    spec.loads = loads;
+    routing plan = routing_make(&spec, NULL, NULL);
+    ck_assert_int_eq(plan.counts[7] + plan.counts[2000], 20000);
+    ck_assert_double_eq_tol(plan.counts[7] / 20000.0, 0.25, 0.01);
+    routing_free(&plan);
+}
+
 START_TEST(near_ties_are_found_and_replaced) {
     call *made = call_of("route dtype=f32 T=400 E=256 K=8 score=sigmoid +bias");
     char *image = allocate((size_t)made->image_bytes, 1);
@@ -94,6 +105,7 @@ Suite *generation_suite(void) {
     add_in_folder(suite, a_family_deals_every_choice, 1);
     add_in_folder(suite, counts_give_exact_groups, 1);
     add_in_folder(suite, loads_are_followed, 1);
+    add_in_folder(suite, loads_are_followed_among_many_experts, 1);
     add_in_folder(suite, near_ties_are_found_and_replaced, 1);
     return suite;
 }

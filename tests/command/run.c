@@ -118,7 +118,7 @@ START_TEST(results_are_written) {
     tensor_set set;
     save_case("case", "", EXPERTS);
     (void)shell(0, "moe run case -o result");
-    ck_assert(safetensors_load("result", &set));
+    ck_assert(safetensors_load("result", NULL, &set));
     const moe_tensor dw1 = set_find(&set, "dw1");
     ck_assert_uint_eq(set.count, 6);
     ck_assert_int_eq(dw1.shape[1], 2);
@@ -138,6 +138,14 @@ START_TEST(a_failed_run_keeps_the_old_result) {
     ck_assert_str_eq(shell(0, "ls; cat result"), "bad\ngood\nresult\nold");
 }
 
+START_TEST(a_new_result_keeps_the_permissions_and_links_of_the_old) {
+    save_case("case", "", EXPERTS);
+    write_text("result", "old");
+    (void)shell(0, "chmod 640 result && ln -s result link && moe run case -o link");
+    ck_assert_str_eq(shell(0, "stat -c %%a result; readlink link; grep -c dw1 result"),
+                     "640\nresult\n1\n");
+}
+
 START_TEST(every_file_is_run) {
     save_case("wrong", "expect.out:f32:1x1:5", LAYER);
     save_case("right", "", LAYER);
@@ -154,6 +162,7 @@ Suite *run_suite(void) {
     add_in_folder(suite, a_file_gets_its_verdict, COUNT_OF(files));
     add_in_folder(suite, results_are_written, 1);
     add_in_folder(suite, a_failed_run_keeps_the_old_result, 1);
+    add_in_folder(suite, a_new_result_keeps_the_permissions_and_links_of_the_old, 1);
     add_in_folder(suite, every_file_is_run, 1);
     return suite;
 }

@@ -15,7 +15,7 @@ static bool read_header(const char *header, size_t data_bytes, tensor_set *set) 
                               : header[i] == '\'' ? '"'
                                                   : (size_t)header[i]);
     FILE *file = fmemopen(bytes, 8 + length + data_bytes, "r");
-    const bool ok = safetensors_read(file, 8 + length + data_bytes, set);
+    const bool ok = safetensors_read(file, 8 + length + data_bytes, NULL, set);
     (void)fclose(file);
     return ok;
 }
@@ -86,7 +86,7 @@ static void save_example(const char *path) {
 START_TEST(what_is_saved_is_loaded) {
     tensor_set set;
     save_example("file");
-    ck_assert(safetensors_load("file", &set));
+    ck_assert(safetensors_load("file", NULL, &set));
     const moe_tensor narrow = set_find(&set, "narrow");
     const moe_tensor wide = set_find(&set, "wide");
     ck_assert_double_eq(load_value(&narrow, 2, 0), -2);
@@ -104,7 +104,7 @@ START_TEST(every_truncation_is_refused) {
     ck_assert_ptr_nonnull(file);
     for (size_t size = fread(bytes, 1, sizeof bytes, file); size-- > 0;) {
         tensor_set set;
-        ck_assert(fseek(file, 0, SEEK_SET) == 0 && !safetensors_read(file, size, &set));
+        ck_assert(fseek(file, 0, SEEK_SET) == 0 && !safetensors_read(file, size, NULL, &set));
         expect_text(failure(), "truncated");
     }
     (void)fclose(file);
@@ -117,6 +117,19 @@ START_TEST(an_oversized_header_is_refused) {
     expect_text(shell(2, "moe run sparse"), "83886080 bytes of JSON");
 }
 
+/* A terabyte, most of it a hole: reading it would exhaust any host. */
+START_TEST(a_models_weights_are_refused_unread) {
+    static const char header[] =
+        "{\"w\":{\"dtype\":\"U8\",\"shape\":[1000000000000],\"data_offsets\":[0,1000000000000]}}";
+    const uint64_t length = strlen(header);
+    FILE *file = fopen("model", "wb");
+    ck_assert(file && fwrite(&length, sizeof length, 1, file) == 1 && fputs(header, file) >= 0 &&
+              fclose(file) == 0);
+    (void)shell(0, "truncate -s +1000000000000 model");
+    expect_text(shell(2, "moe run model"), "not a case file");
+    ck_assert_int_eq(remove("model"), 0);
+}
+
 Suite *safetensors_suite(void) {
     Suite *suite = suite_create("safetensors");
     add_in_folder(suite, order_and_padding_do_not_matter, COUNT_OF(spellings));
@@ -124,5 +137,6 @@ Suite *safetensors_suite(void) {
     add_in_folder(suite, what_is_saved_is_loaded, 1);
     add_in_folder(suite, every_truncation_is_refused, 1);
     add_in_folder(suite, an_oversized_header_is_refused, 1);
+    add_in_folder(suite, a_models_weights_are_refused_unread, 1);
     return suite;
 }

@@ -1,6 +1,5 @@
 #include "case_file.h"
 
-#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -26,8 +25,7 @@ static bool listed(const char *list, const char *name) {
     return *name && !strchr(name, ' ') && strstr(list, word.chars);
 }
 
-/* NULL for an input. */
-static const char *answer_name(const char *name) {
+const char *answer_name(const char *name) {
     const size_t length = strlen(ANSWER_PREFIX);
     return strncmp(name, ANSWER_PREFIX, length) == 0 ? name + length : NULL;
 }
@@ -36,12 +34,15 @@ static const char *note(const case_file *file, const char *key) {
     return json_string_value(json_object_get(file->tensors.metadata, key));
 }
 
+static bool is_case_file(const tensor_set *set) {
+    const char *format = json_string_value(json_object_get(set->metadata, "format"));
+    return (format && same(format, "moe-case-1")) ||
+           fail("not a case file: its metadata needs format = moe-case-1, and has %.40s",
+                format ? format : "none");
+}
+
 static bool parse_kind(case_file *file) {
-    const char *format = note(file, "format");
     const char *kind = note(file, "kind");
-    if (!format || !same(format, "moe-case-1"))
-        return fail("not a case file: its metadata needs format = moe-case-1, and has %.40s",
-                    format ? format : "none");
     for (file->kind = 0; kind && file->kind < KIND_COUNT; file->kind++)
         if (same(kind, case_kinds[file->kind].name))
             return true;
@@ -105,7 +106,7 @@ static bool check_tensor(const case_file *file, named_tensor *item) {
 
 bool case_file_parse(case_file *file) {
     file->options = (test_case){0};
-    if (!parse_kind(file))
+    if (!is_case_file(&file->tensors) || !parse_kind(file))
         return false;
     const char *key = NULL;
     json_t *value = NULL;
@@ -122,7 +123,7 @@ bool case_file_parse(case_file *file) {
 
 bool case_file_load(const char *path, case_file *file) {
     *file = (case_file){0};
-    if (safetensors_load(path, &file->tensors) && case_file_parse(file))
+    if (safetensors_load(path, is_case_file, &file->tensors) && case_file_parse(file))
         return true;
     case_file_free(file);
     return false;
@@ -133,56 +134,4 @@ void case_file_free(case_file *file) { set_free(&file->tensors); }
 moe_tensor case_file_input(const case_file *file, const char *name) {
     const moe_tensor tensor = set_find(&file->tensors, name);
     return file->options.transposed && listed(" w1 w2 ", name) ? moe_transposed(tensor) : tensor;
-}
-
-static bool judge_tensor(const case_file *file, const char *name, const moe_tensor *got,
-                         const moe_tensor *expect, file_verdict *verdict) {
-    text shapes[2] = {0};
-    append_shape(&shapes[0], got);
-    append_shape(&shapes[1], expect);
-    if (!same(shapes[0].chars, shapes[1].chars))
-        return fail("%s has shape %s, expected %s", name, shapes[0].chars, shapes[1].chars);
-
-    double error = 0;
-    double norm = 0;
-    double largest = 0;
-    int64_t worst = 0;
-    const int64_t columns = columns_of(got);
-    for (int64_t i = 0; i < moe_elements(got); i++) {
-        const double value = load_value(got, i / columns, i % columns);
-        const double right = load_value(expect, i / columns, i % columns);
-        const bool equal = value == right || (isnan(value) && isnan(right));
-        const double gap = equal ? 0 : isnan(value - right) ? INFINITY : fabs(value - right);
-        error += gap * gap;
-        norm += isfinite(right) ? right * right : 0;
-        worst = gap > largest ? i : worst;
-        largest = fmax(largest, gap);
-    }
-    const bool exact = !is_float(got->dtype) || listed(" rows sorted_x sorted_probs ", name);
-    const double relative = error > 0 ? sqrt(error / norm) : 0;
-    verdict->worst_error = fmax(verdict->worst_error, relative);
-    if (relative <= (exact ? 0 : file->tolerance))
-        return true;
-    return fail("%s has relative error %.3g, tolerance %g; row %" PRId64 " column %" PRId64
-                " is %.9g, expected %.9g",
-                name, relative, exact ? 0 : file->tolerance, worst / columns, worst % columns,
-                load_value(got, worst / columns, worst % columns),
-                load_value(expect, worst / columns, worst % columns));
-}
-
-bool case_file_judge(const case_file *file, const tensor_set *results, file_verdict *verdict) {
-    *verdict = (file_verdict){0};
-    for (size_t i = 0; i < file->tensors.count; i++) {
-        const named_tensor *answer = &file->tensors.items[i];
-        const char *name = answer_name(answer->name);
-        if (!name)
-            continue;
-        const moe_tensor got = set_find(results, name);
-        if (!moe_present(&got))
-            return fail("there is an answer '%s', but the inputs give no %s", answer->name, name);
-        verdict->compared++;
-        if (!judge_tensor(file, name, &got, &answer->tensor, verdict))
-            append(&verdict->mismatches, "%s%s", verdict->wrong++ ? "\n" : "", failure());
-    }
-    return true;
 }

@@ -30,6 +30,9 @@ bool case_file_parse(case_file *file);
 
 void case_file_free(case_file *file);
 
+/* The result that a tensor of this name is the answer to, or NULL for an input. */
+const char *answer_name(const char *name);
+
 /* An input as the library takes it, on the host: weights are transposed if the options say so. */
 moe_tensor case_file_input(const case_file *file, const char *name);
 

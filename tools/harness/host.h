@@ -31,6 +31,13 @@ static inline char *element_at(const moe_tensor *tensor, int64_t row, int64_t co
     return (char *)moe_address(tensor->mem) + byte_offset(tensor, row, column);
 }
 
+/* A run along the first axis. */
+static inline moe_tensor part_of(moe_tensor tensor, int64_t first, int64_t count) {
+    tensor.mem.offset += (uint64_t)(first * tensor.stride[0] * moe_dtype_bytes(tensor.dtype));
+    tensor.shape[0] = count;
+    return tensor;
+}
+
 /* From the first element to the end of the last. */
 int64_t extent_bytes(const moe_tensor *tensor);
 

@@ -43,16 +43,29 @@ static void visit(search *for_list, json_t *value, int depth) {
     }
 }
 
+/* "9.000" is nine thousand in some countries, and nine in others. */
+static bool is_ambiguous(const char *word) {
+    const size_t digits = strspn(word, "0123456789");
+    return digits >= 1 && digits <= 3 && *word != '0' && same(word + digits, ".000");
+}
+
+static bool add_count(json_t *list, const char *word, int line) {
+    char *end = NULL;
+    const double value = strtod(word, &end);
+    if (is_ambiguous(word))
+        return fail("line %d: '%s' may or may not be in thousands; write it with no point", line,
+                    word);
+    return (!*end && json_array_append_new(list, json_real(value)) == 0) ||
+           fail("line %d: expected a count, got '%.40s'; the file must hold counts alone", line,
+                word);
+}
+
 static json_t *parse_plain(char *chars) {
     json_t *list = json_array();
     for (int line = 1; chars; line++)
         for (char *rest = strsep(&chars, "\n"); rest;) {
             const char *word = strsep(&rest, " \t\r,;\"");
-            char *end = NULL;
-            const double value = strtod(word, &end);
-            if (*word && (*end || json_array_append_new(list, json_real(value)) != 0)) {
-                fail("line %d: expected a count, got '%.40s'; the file must hold counts alone",
-                     line, word);
+            if (*word && !add_count(list, word, line)) {
                 json_decref(list);
                 return NULL;
             }

@@ -60,8 +60,7 @@ static bool upload_operand(const resident *on, const operand *which) {
         return stream_pool(on, which);
     if (host->rank < 3)
         return upload_at(on, tensor.mem, 0, host->mem.handle, extent_bytes(host));
-    moe_tensor one = tensor;
-    one.shape[0] = 1;
+    const moe_tensor one = part_of(tensor, 0, 1);
     bool ok = true;
     for (int64_t expert = 0; ok && expert < tensor.shape[0]; expert++)
         ok = upload_at(on, tensor.mem, byte_offset(&tensor, expert * tensor.shape[1], 0),

@@ -57,25 +57,42 @@ static double *chances(const test_case *spec) {
     return chance;
 }
 
+/* The first place from `low` on whose end lies past `at`, or else `high`. */
+static int32_t place_holding(const double *ends, int32_t low, int32_t high, double at) {
+    while (low < high) {
+        const int32_t middle = low + (high - low) / 2;
+        if (ends[middle] > at)
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    return low;
+}
+
 /* Lays the chances end to end in random order and takes the experts at u, u+1, ... u+K-1: K
- * distinct experts, each with exactly its chance. */
+ * distinct experts, each with exactly its chance. Where experts are many, tokens share an order. */
 static void draw_loaded(const test_case *spec, int32_t *ids, rng *random) {
-    const int32_t top_k = spec->routing.top_k;
+    enum { EXPERTS_PER_SLOT = 64 }; /* that are shuffled, at most */
+    const int32_t experts = spec->experts;
+    const int32_t top_k = (int32_t)smaller(spec->routing.top_k, experts);
+    const int32_t sharing = 1 + experts / top_k / EXPERTS_PER_SLOT;
     double *chance = chances(spec);
-    int32_t *order = integers(spec->experts, 0);
+    double *ends = allocate((size_t)experts, sizeof *ends);
+    int32_t *order = integers(experts, 0);
     for (int64_t token = 0; token < spec->tokens; token++) {
-        int32_t *chosen = ids + token * top_k;
-        rng_permutation(random, order, spec->experts);
-        double ahead = rng_uniform(random);
-        for (int32_t i = 0, k = 0; i < spec->experts && k < top_k; i++) {
-            ahead -= chance[order[i]];
-            if (ahead < 0) {
-                chosen[k++] = order[i];
-                ahead += 1;
-            }
+        if (token % sharing == 0) {
+            rng_permutation(random, order, experts);
+            for (int32_t i = 0; i < experts; i++)
+                ends[i] = (i ? ends[i - 1] : 0) + chance[order[i]];
+        }
+        const double start = rng_uniform(random);
+        for (int32_t k = 0, place = -1; k < top_k; k++) {
+            place = place_holding(ends, place + 1, experts - top_k + k, start + k);
+            ids[token * spec->routing.top_k + k] = order[place];
         }
     }
     free(order);
+    free(ends);
     free(chance);
 }
 

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -14,42 +15,6 @@ enum { MAX_HEADER_BYTES = 100000000, MAX_JSON_BYTES = 4 << 20 };
 
 static const char *const dtype_names[MOE_DTYPE_COUNT] = {"",    "F32", "F16", "BF16",
                                                          "I32", "I64", "U8"};
-
-const moe_tensor *set_add(tensor_set *set, const char *name, moe_tensor like) {
-    if (set->count == set->capacity) {
-        set->capacity = 2 * set->capacity + 16;
-        named_tensor *more = allocate(set->capacity, sizeof *more);
-        for (size_t i = 0; i < set->count; i++)
-            more[i] = set->items[i];
-        free(set->items);
-        set->items = more;
-    }
-    set->items[set->count] = (named_tensor){duplicate(name), with_memory(dense_like(like))};
-    return &set->items[set->count++].tensor;
-}
-
-moe_tensor set_find(const tensor_set *set, const char *name) {
-    for (size_t i = 0; i < set->count; i++)
-        if (same(set->items[i].name, name))
-            return set->items[i].tensor;
-    return (moe_tensor){0};
-}
-
-void set_note(tensor_set *set, const char *key, const char *value) {
-    if (!set->metadata)
-        set->metadata = json_object();
-    json_object_set_new(set->metadata, key, json_string(value));
-}
-
-void set_free(tensor_set *set) {
-    for (size_t i = 0; i < set->count; i++) {
-        free(set->items[i].name);
-        free(set->items[i].tensor.mem.handle);
-    }
-    free(set->items);
-    json_decref(set->metadata);
-    *set = (tensor_set){0};
-}
 
 typedef struct entry {
     const char *name;
@@ -138,7 +103,8 @@ static bool read_metadata(json_t *metadata, tensor_set *set) {
     return true;
 }
 
-static bool read_tensors(FILE *file, json_t *header, uint64_t data_bytes, tensor_set *set) {
+static bool read_tensors(FILE *file, json_t *header, uint64_t data_bytes, set_filter wanted,
+                         tensor_set *set) {
     entry *entries = allocate(json_object_size(header), sizeof *entries);
     size_t count = 0;
     bool ok = true;
@@ -152,7 +118,7 @@ static bool read_tensors(FILE *file, json_t *header, uint64_t data_bytes, tensor
              fail("tensor '%.100s': %s", name, failure());
     }
     qsort(entries, count, sizeof *entries, by_position);
-    ok = ok && check_coverage(entries, count, data_bytes);
+    ok = ok && check_coverage(entries, count, data_bytes) && (!wanted || wanted(set));
     for (const entry *each = entries; ok && each < entries + count; each++)
         ok = read_bytes(file, set_add(set, each->name, each->tensor)->mem.handle,
                         (size_t)(each->end - each->begin));
@@ -175,7 +141,7 @@ static json_t *read_header(FILE *file, size_t length) {
     return header;
 }
 
-bool safetensors_read(FILE *file, uint64_t size, tensor_set *set) {
+bool safetensors_read(FILE *file, uint64_t size, set_filter wanted, tensor_set *set) {
     uint64_t length = 0;
     *set = (tensor_set){0};
     if (size < sizeof length)
@@ -192,22 +158,24 @@ bool safetensors_read(FILE *file, uint64_t size, tensor_set *set) {
     json_t *header = read_header(file, length);
     const bool ok = header && (json_is_object(header) || fail("the header is not an object")) &&
                     read_metadata(json_object_get(header, "__metadata__"), set) &&
-                    read_tensors(file, header, size - sizeof length - length, set);
+                    read_tensors(file, header, size - sizeof length - length, wanted, set);
     json_decref(header);
     if (!ok)
         set_free(set);
     return ok;
 }
 
-bool safetensors_load(const char *path, tensor_set *set) {
+bool safetensors_load(const char *path, set_filter wanted, tensor_set *set) {
     struct stat about;
     *set = (tensor_set){0};
-    if (stat(path, &about) == 0 && !S_ISREG(about.st_mode))
+    if (stat(path, &about) != 0)
+        return fail("%s", strerror(errno));
+    if (!S_ISREG(about.st_mode))
         return fail("not a regular file");
     FILE *file = fopen(path, "rb");
     if (!file)
         return fail("%s", strerror(errno));
-    const bool ok = safetensors_read(file, (uint64_t)about.st_size, set);
+    const bool ok = safetensors_read(file, (uint64_t)about.st_size, wanted, set);
     (void)fclose(file);
     return ok;
 }
@@ -252,13 +220,17 @@ static bool write_file(FILE *file, const tensor_set *set) {
 
 bool safetensors_save(const char *path, const tensor_set *set) {
     struct stat about;
-    if (stat(path, &about) == 0 && !S_ISREG(about.st_mode))
+    char resolved[PATH_MAX];
+    const bool exists = stat(path, &about) == 0;
+    if (exists && !S_ISREG(about.st_mode))
         return fail("cannot write %s: not a regular file", path);
+    const char *target = exists && realpath(path, resolved) ? resolved : path;
     text draft = {0};
-    append(&draft, "%s.%d-%d.partial", path, getpid(), gettid());
+    append(&draft, "%s.%d-%d.partial", target, getpid(), gettid());
     FILE *file = fopen(draft.chars, "wbx");
-    bool ok = file && write_file(file, set);
-    ok = file && fclose(file) == 0 && ok && rename(draft.chars, path) == 0;
+    bool ok = file && (!exists || fchmod(fileno(file), about.st_mode & ACCESSPERMS) == 0) &&
+              write_file(file, set);
+    ok = file && fclose(file) == 0 && ok && rename(draft.chars, target) == 0;
     if (!ok)
         fail("cannot write %s: %s", path, strerror(errno));
     if (!ok && file)

@@ -37,13 +37,6 @@ static int64_t index_in_whole(const sample *pick, char axis, int64_t index) {
                          : index;
 }
 
-/* Element `index` of the first axis, as a tensor of the same rank. */
-static moe_tensor slab(moe_tensor tensor, int64_t index) {
-    tensor.mem.offset += (uint64_t)(index * tensor.stride[0] * moe_dtype_bytes(tensor.dtype));
-    tensor.shape[0] = 1;
-    return tensor;
-}
-
 static void pick_from_slab(const sample *pick, const operand *which, moe_tensor to,
                            moe_tensor from) {
     for (int64_t row = 0; row < rows_of(&to); row++)
@@ -77,8 +70,9 @@ static bool fetch(const sample *pick, const operand *which, char *image, bool re
         if (source < 0 || (which->axes[0] == 'L' && pick->expert >= 0 && i != pick->expert))
             continue;
         moe_tensor one = {0};
-        ok = moe_present(&host) || download_tensor(whole->device, slab(device, source), &one);
-        pick_from_slab(pick, which, slab(to, i), moe_present(&host) ? slab(host, source) : one);
+        ok = moe_present(&host) || download_tensor(whole->device, part_of(device, source, 1), &one);
+        pick_from_slab(pick, which, part_of(to, i, 1),
+                       moe_present(&host) ? part_of(host, source, 1) : one);
         free(one.mem.handle);
     }
     free(all.mem.handle);

@@ -175,11 +175,8 @@ static bool compare_token(const race *run, moe_tensor got, moe_tensor expected, 
     const double tolerance = got.dtype == MOE_F32 ? 1e-4 : got.dtype == MOE_F16 ? 4e-3 : 3e-2;
     moe_tensor rows[2] = {got, expected};
     bool ok = true;
-    for (int i = 0; i < 2; i++) {
-        rows[i].mem.offset += (uint64_t)byte_offset(&rows[i], token, 0);
-        rows[i].shape[0] = 1;
-        ok = download_tensor(run->ranks->device, rows[i], &rows[i]) && ok;
-    }
+    for (int i = 0; i < 2; i++)
+        ok = download_tensor(run->ranks->device, part_of(rows[i], token, 1), &rows[i]) && ok;
     double error = 0;
     double norm = 0;
     for (int64_t column = 0; column < got.shape[1]; column++) {

@@ -15,12 +15,6 @@ typedef struct part {
     bool ok;
 } part;
 
-static moe_tensor run_of(moe_tensor tensor, int64_t begin, int64_t end) {
-    tensor.mem.offset += (uint64_t)(begin * tensor.stride[0] * moe_dtype_bytes(tensor.dtype));
-    tensor.shape[0] = end - begin;
-    return tensor;
-}
-
 static moe_tensor upload(part *mine, moe_tensor host) {
     const moe_tensor copy = team_tensor(mine->ranks, host, &mine->ok);
     mine->ok =
@@ -36,8 +30,9 @@ static moe_tensor whole(part *mine, const char *name) {
 static moe_tensor share_of(part *mine, const char *name) {
     const moe_tensor all = case_file_input(mine->file, name);
     const int32_t rank = mine->ranks->world.rank;
-    return upload(mine, run_of(all, even_start(mine->ranks, rank, all.shape[0]),
-                               even_start(mine->ranks, rank + 1, all.shape[0])));
+    const int64_t first = even_start(mine->ranks, rank, all.shape[0]);
+    const int64_t end = even_start(mine->ranks, rank + 1, all.shape[0]);
+    return upload(mine, part_of(all, first, end - first));
 }
 
 static moe_tensor output(part *mine, moe_tensor like) {
@@ -72,13 +67,13 @@ static void take_ragged_slots(part *mine, moe_tensor tokens) {
     const int64_t first = even_start(mine->ranks, rank, case_file_input(mine->file, "x").shape[0]);
     const int64_t begin = first_slot(mine, &tokens, rank);
     const int64_t end = first_slot(mine, &tokens, rank + 1);
-    const moe_tensor renumbered = with_memory(run_of(tokens, begin, end));
+    const moe_tensor renumbered = with_memory(part_of(tokens, begin, end - begin));
     for (int64_t slot = begin; slot < end; slot++) /* a wild token stays wild, and fits any dtype */
         store_value(&renumbered, slot - begin, 0,
                     fmin(fmax(load_value(&tokens, slot, 0) - (double)first, -1), INT32_MAX));
     mine->args.tokens = upload(mine, renumbered);
-    mine->args.ids = upload(mine, run_of(ids, begin, end));
-    mine->args.weights = upload(mine, run_of(weights, begin, end));
+    mine->args.ids = upload(mine, part_of(ids, begin, end - begin));
+    mine->args.weights = upload(mine, part_of(weights, begin, end - begin));
     free(renumbered.mem.handle);
 }
 
