@@ -131,6 +131,12 @@ const family large_families[] = {
     {16, PRODUCT HALVES TILE_WIDTHS " K=1 counts={70,1,130,60|129,65,200} T=420"
          " {values=nan|values=nan|bad=offsets|bad=order}"},
     {12, PRODUCT " dtype={f32|f32|bf16} {H=133 I=67|H=64 I=260|H=260 I=128}" TILE_GROUPS},
+    /* Rows that do not start on a vector; then every shape of f32 tile, and depths that are cut. */
+    {32, PRODUCT HALVES " {H=133 I=67|H=65 I=131|H=258 I=64|H=72 I=263|H=7 I=140}" ODD_LAYOUT
+         TILE_GROUPS " {|||values=nan}"},
+    {24, "{" MATMUL "|" WGRAD "} dtype=f32 H={12|36|64|132} I={6|20|33|100} {||shift=1}" TILE_GROUPS},
+    {12, MATMUL FLOATS " H={520|1027} I={7|72} K=1 {counts=3,0,40|counts=5,9 lead=2 T=20|T=1 -offsets}"
+         " {|shift=1}"},
     {12, "{" MATMUL "|" WGRAD "}" HALVES " -offsets K=1 {T=1|T=130|T=700|T=5000 H=72 I=40}"
          " H={64|264} I={8|60|128}"},
     {16, "{" EXPERTS "|" EXPERTS_GRAD "}" HALVES TILE_WIDTHS

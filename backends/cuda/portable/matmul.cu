@@ -1,51 +1,91 @@
 /* out[r] = w[e] x[r] + bias[e]: in tiles on either main loop, or as dot products if a row has one
- * output. */
+ * output. Where the tiles are too few to fill the device, as in decoding, the depth is cut, and
+ * add_partials sums the cuts. */
 #include "kernels.h"
+#include "products/fma_loop.cuh"
+#include "products/padding.cuh"
+#include "products/partials.cuh"
 #include "products/row_product.cuh"
-#include "products/scalar_loop.cuh"
 #include "products/store.cuh"
+#include "products/word_loader.cuh"
 #include "warp.cuh"
 
 namespace {
 
+using Args = moe_matmul_args;
+
 RowOperands operands_of(const moe_op *op) {
-    const auto &args = args_of<moe_matmul_args>(op);
+    const auto &args = args_of<Args>(op);
     return {args.x, args.index, args.offsets, args.w, !args.skip_unowned};
 }
 
 /* ---- Tiles ---- */
 
+/* A shorter cut would spend more on its partials and their launch than it saves. */
+constexpr int SHORTEST_CUT_BYTES = 4 * LINE_BYTES;
+
 struct AddBias {
     int width, piece;
-    Matrices out;
+    Matrices out; /* one for each cut */
     AnyFloats bias;
 
     DEVICE Edge weight_edge(Span outputs) const { return Edge::of(outputs); }
 
     template <class Loop>
     DEVICE void finish(Run run, Span outputs) const {
-        Store{out.first, out.vectors, run.rows, outputs, false, bias, run.expert}.run<Loop>();
+        const int biased = blockIdx.z == 0 ? run.expert : -1;
+        Store{out[blockIdx.z], out.vectors, run.rows, outputs, false, bias, biased}.run<Loop>();
     }
 };
 
-AddBias epilogue_of(const moe_op *op) {
-    const auto &args = args_of<moe_matmul_args>(op);
-    return {int(args.out.shape[1]), TILE, matrices_of(args.out), floats_of(args.bias)};
+RowOperands cut_to_fill(const gpu_device &device, const moe_op *op) {
+    RowOperands operands = operands_of(op);
+    const moe_tensor &w = operands.w;
+    const int64_t tiles = operands.runs().limit * ceil_div(w.shape[1], TILE);
+    const int64_t most_cuts = w.shape[2] * moe_dtype_bytes(w.dtype) / SHORTEST_CUT_BYTES;
+    operands.cuts = int(most(least(MATRIX_BLOCKS * device.processors / tiles, most_cuts), 1));
+    operands.with_unowned |= operands.cuts > 1; /* every row's partials are read */
+    return operands;
 }
 
-int64_t general_accepts(void *, const moe_op *op) { return operands_of(op).runs().table_bytes(); }
-
-moe_status general_run(const moe_launch *launch, const moe_op *op) {
-    return operands_of(op).multiply<ScalarLoop<false, false>, ScalarLoop<false, true>>(
-        launch, epilogue_of(op));
+template <template <class, int, bool> class Loader>
+moe_status run_tiles(const moe_launch *launch, const moe_op *op) {
+    const auto &args = args_of<Args>(op);
+    const RowOperands operands = cut_to_fill(device_of(launch), op);
+    const int cuts = operands.cut_count();
+    float *const partials = operands.runs().after_tables(launch);
+    const moe_tensor out = cuts == 1 ? args.out
+                                     : moe_matrices(moe_pointer(partials), MOE_F32, cuts,
+                                                    args.out.shape[0], args.out.shape[1]);
+    const AddBias epilogue = {int(args.out.shape[1]), TILE, matrices_of(out), floats_of(args.bias)};
+    const moe_status status =
+        args.x.dtype == MOE_F32
+            ? operands.multiply<FmaLoop<false, false, Loader>, FmaLoop<false, true, Loader>>(
+                  launch, epilogue)
+            : operands.multiply_on_tensor_loop<Loader>(launch, epilogue);
+    if (status != MOE_OK || cuts == 1)
+        return status;
+    return add_partials(launch, partials, runs_of(moe_tensor{}, cuts, 1, false),
+                        matrices_of(args.out), false);
 }
 
-int64_t tensor_accepts(void *device, const moe_op *op) {
-    return operands_of(op).suit_tensor_loop() ? general_accepts(device, op) : MOE_DECLINE;
+int64_t general_accepts(void *device, const moe_op *op) {
+    const RowOperands operands = cut_to_fill(device_of(device), op);
+    const int cuts = operands.cut_count();
+    const int64_t partials = cuts > 1 ? cuts * moe_elements(&args_of<Args>(op).out) : 0;
+    return operands.runs().table_bytes() + partials * int64_t(sizeof(float));
 }
 
-moe_status tensor_run(const moe_launch *launch, const moe_op *op) {
-    return operands_of(op).multiply_on_tensor_loop(launch, epilogue_of(op));
+template <bool F32>
+int64_t aligned_accepts(void *device, const moe_op *op) {
+    const moe_tensor w = as_stored(args_of<Args>(op).w);
+    return (w.dtype == MOE_F32) == F32 && loads_in_vectors(w) ? general_accepts(device, op)
+                                                              : MOE_DECLINE;
+}
+
+void pad(Args &args, Padding &padding) {
+    if (!loads_in_vectors(args.x))
+        padding.widen(args.x);
 }
 
 /* ---- Dot products: a warp for each row ---- */
@@ -93,13 +133,14 @@ __global__ void __launch_bounds__(DOT_WARPS *WARP)
         out.set(row, 0, sum);
 }
 
-int64_t dot_accepts(void *device, const moe_op *op) {
-    const moe_tensor &w = args_of<moe_matmul_args>(op).w;
-    return w.shape[1] == 1 && !is_transposed(w) ? general_accepts(device, op) : MOE_DECLINE;
+int64_t dot_accepts(void *, const moe_op *op) {
+    const moe_tensor &w = args_of<Args>(op).w;
+    return w.shape[1] == 1 && !is_transposed(w) ? operands_of(op).runs().table_bytes()
+                                                : MOE_DECLINE;
 }
 
 moe_status dot_run(const moe_launch *launch, const moe_op *op) {
-    const auto &args = args_of<moe_matmul_args>(op);
+    const auto &args = args_of<Args>(op);
     RowProduct product;
     if (const moe_status status = operands_of(op).prepare(launch, DOT_WARPS, product))
         return status;
@@ -111,8 +152,10 @@ moe_status dot_run(const moe_launch *launch, const moe_op *op) {
 
 } // namespace
 
-moe_kernel portable_matmul_dot = {"portable.dot", sizeof(moe_matmul_args), dot_accepts, dot_run};
-moe_kernel portable_matmul_tensor = {"portable.tensor", sizeof(moe_matmul_args), tensor_accepts,
-                                     tensor_run};
-moe_kernel portable_matmul_general = {"portable.general", sizeof(moe_matmul_args), general_accepts,
-                                      general_run};
+moe_kernel portable_matmul_dot = {"portable.dot", sizeof(Args), dot_accepts, dot_run};
+moe_kernel portable_matmul_tensor =
+    Padded<Args, pad, aligned_accepts<false>, run_tiles<VectorLoader>>::named("portable.tensor");
+moe_kernel portable_matmul_fma =
+    Padded<Args, pad, aligned_accepts<true>, run_tiles<VectorLoader>>::named("portable.fma");
+moe_kernel portable_matmul_general =
+    Padded<Args, pad, general_accepts, run_tiles<WordLoader>>::named("portable.general");

@@ -3,10 +3,13 @@
  * A block takes one tile of one expert, with the rows as its depth. A transposed dw is the same
  * product with g and x swapped. Where the tiles are too few to fill the device, as for a router,
  * the rows are divided into runs, and add_partials sums each expert's. */
+#include <initializer_list>
+
 #include "kernels.h"
 #include "products/bias_gradient.cuh"
+#include "products/fma_loop.cuh"
+#include "products/padding.cuh"
 #include "products/partials.cuh"
-#include "products/scalar_loop.cuh"
 #include "products/store.cuh"
 #include "products/tensor_loop.cuh"
 
@@ -82,16 +85,17 @@ moe_status enqueue_gradients(const moe_launch *launch, const Args &args) {
     moe_status status =
         enqueue(launch, multiply_columns<Loop>,
                 grid_of(int64_t(division.matrices) * division.row_tiles * division.column_tiles),
-                Loop::THREADS, Loop::SHARED_BYTES, swap ? x : g, swap ? g : x, division, out,
+                Loop::THREADS, RING_BYTES, swap ? x : g, swap ? g : x, division, out,
                 args.accumulate && !division.split, device_of(launch).fault);
     if (status == MOE_OK && division.split)
         status = add_partials(launch, partials, division.runs, dw, args.accumulate);
     return status ? status : enqueue_bias_gradient(launch, args);
 }
 
-int64_t general_accepts(void *device, const moe_op *op) {
+template <bool F32>
+int64_t tiles_accept(void *device, const moe_op *op) {
     const auto &args = args_of<Args>(op);
-    if (moe_elements(&args.dw) == 0)
+    if (moe_elements(&args.dw) == 0 || (args.g.dtype == MOE_F32) != F32)
         return MOE_DECLINE;
     const Division division = divide(device_of(device), args);
     const int64_t partials =
@@ -100,21 +104,21 @@ int64_t general_accepts(void *device, const moe_op *op) {
                 bias_gradient_scratch(args));
 }
 
-moe_status general_run(const moe_launch *launch, const moe_op *op) {
-    return enqueue_gradients<ScalarLoop<true, true>>(launch, args_of<Args>(op));
+void pad(Args &args, Padding &padding) {
+    for (moe_tensor *factor : {&args.g, &args.x})
+        if (moe_present(factor) && !loads_in_vectors(*factor))
+            padding.widen(*factor);
 }
 
-int64_t tensor_accepts(void *device, const moe_op *op) {
-    const auto &args = args_of<Args>(op);
-    return tensor_loop_reads(args.g) && tensor_loop_reads(args.x) ? general_accepts(device, op)
-                                                                  : MOE_DECLINE;
+moe_status fma_run(const moe_launch *launch, const moe_op *op) {
+    return enqueue_gradients<FmaLoop<true, true, VectorLoader>>(launch, args_of<Args>(op));
 }
 
 moe_status tensor_run(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<Args>(op);
     return with_half_type(args.g.dtype, [&](auto tag) {
-        return enqueue_gradients<TensorLoop<typename decltype(tag)::type, true, true>>(launch,
-                                                                                       args);
+        return enqueue_gradients<
+            TensorLoop<typename decltype(tag)::type, true, true, VectorLoader>>(launch, args);
     });
 }
 
@@ -130,7 +134,7 @@ moe_status bias_run(const moe_launch *launch, const moe_op *op) {
 } // namespace
 
 moe_kernel portable_matmul_wgrad_bias = {"portable.bias", sizeof(Args), bias_accepts, bias_run};
-moe_kernel portable_matmul_wgrad_tensor = {"portable.tensor", sizeof(Args), tensor_accepts,
-                                           tensor_run};
-moe_kernel portable_matmul_wgrad_general = {"portable.general", sizeof(Args), general_accepts,
-                                            general_run};
+moe_kernel portable_matmul_wgrad_tensor =
+    Padded<Args, pad, tiles_accept<false>, tensor_run>::named("portable.tensor");
+moe_kernel portable_matmul_wgrad_fma =
+    Padded<Args, pad, tiles_accept<true>, fma_run>::named("portable.fma");

@@ -6,6 +6,6 @@ set(MOE_PORTABLE_KERNELS
   route.cu route_grad.cu router.cu plan.cu plan_chunks.cu
   gather.cu combine.cu combine_wgrad.cu act.cu act_grad.cu
   matmul.cu matmul_wgrad.cu matmul_act.cu matmul_act_grad.cu
-  products/bias_gradient.cu products/partials.cu products/runs.cu
+  products/bias_gradient.cu products/padding.cu products/partials.cu products/runs.cu
 )
 list(TRANSFORM MOE_PORTABLE_KERNELS PREPEND ${CMAKE_CURRENT_LIST_DIR}/)

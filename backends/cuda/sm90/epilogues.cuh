@@ -7,6 +7,7 @@
 #include "mainloop.cuh"
 #include "portable/activation.cuh"
 #include "rider.cuh"
+#include "unaligned.cuh"
 #include "wide.cuh"
 
 /* The two chunks of h behind one chunk of a: gate and up, or 8 interleaved pairs. */
@@ -243,6 +244,8 @@ struct Epilogue {
                 prefetch_h(tile);
             if (product.output == WIDE)
                 WideRound(product, shared, tile, team, turn / TEAMS * WIDE_BOXES).store<T>();
+            else if (product.output == UNALIGNED)
+                store_unaligned(product, shared.c[team], tile, part);
             else if (product.output != STORE)
                 apply_activation(tile, part, team);
             if (stores)

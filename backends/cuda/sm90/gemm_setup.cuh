@@ -30,6 +30,11 @@ inline bool chunked(const moe_tensor &tensor) {
            (mappable(tensor) && tensor.shape[tensor.rank - 1] % CHUNK == 0);
 }
 
+/* Whether a bias can be read in words. An absent one needs nothing. */
+inline bool in_pairs(const moe_tensor &bias) {
+    return !moe_present(&bias) || (rows_aligned(bias, sizeof(uint32_t)) && bias.shape[1] % 2 == 0);
+}
+
 inline void set_a(Product &product, MapMaker &maps, const moe_tensor &x, const moe_tensor &index) {
     if (!moe_present(&index)) {
         product.a_map = maps.ragged(x);
@@ -66,7 +71,8 @@ inline int64_t schedule_bytes(const moe_tensor &offsets, int64_t bands) {
 
 /* `stack` is C, or its transpose, with contiguous rows. */
 inline void set_wide(Product &product, const moe_tensor &stack, bool accumulate) {
-    product.output = WIDE;
+    const bool rounds = stack.dtype != MOE_F32 && !accumulate && product.runs == 1;
+    product.output = rounds ? UNALIGNED : WIDE;
     product.wide = {data_of(stack), stack.stride[stack.rank - 2], stack.dtype};
     product.wide_stride = stack.rank == 3 ? stack.stride[0] : 0;
     product.wide_quads =

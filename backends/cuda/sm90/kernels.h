@@ -10,6 +10,8 @@ extern "C" {
 
 extern const moe_kernel sm90_matmul, sm90_matmul_wgrad, sm90_matmul_act, sm90_matmul_act_grad;
 extern const moe_kernel sm90_matmul_skinny, sm90_experts_decode, sm90_layer_decode;
+extern const moe_kernel sm90_matmul_padded, sm90_matmul_wgrad_padded, sm90_matmul_act_padded,
+    sm90_matmul_act_grad_padded;
 
 bool sm90_carries(void *device, const moe_kernel *kernel, const moe_op *op, const moe_op *rider);
 

@@ -15,8 +15,7 @@ struct RowProduct {
     bool acceptable(const void *device) const {
         return is_hopper(device) && loadable(x, index) && mappable(as_stored(w)) &&
                countable(rows, experts(), 1, w.shape[1]) && w.shape[2] <= INT32_MAX / 2 &&
-               (!moe_present(&bias) ||
-                (rows_aligned(bias, sizeof(uint32_t)) && w.shape[1] % 2 == 0));
+               in_pairs(bias);
     }
 
     int64_t scratch_bytes() const {
@@ -75,15 +74,14 @@ RowProduct operands(const void *device, const moe_matmul_args &args) {
 int64_t accepts_matmul(void *device, const moe_op *op) {
     const auto &args = args_of<moe_matmul_args>(op);
     const RowProduct rows = operands(device, args);
-    const bool fits = rows.acceptable(device) && (args.out.dtype == MOE_F32 || chunked(args.out));
-    return fits ? rows.scratch_bytes() : MOE_DECLINE;
+    return rows.acceptable(device) ? rows.scratch_bytes() : MOE_DECLINE;
 }
 
 moe_status run_matmul(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_matmul_args>(op);
     return operands(launch->device, args)
         .run(launch, !args.skip_unowned, [&](Product &product, MapMaker &maps) {
-            product.stores = args.out.dtype != MOE_F32;
+            product.stores = args.out.dtype != MOE_F32 && chunked(args.out);
             if (product.stores)
                 product.c_maps[0] = maps.ragged(args.out);
             else

@@ -37,8 +37,7 @@ int64_t accepts(void *device, const moe_op *op) {
     const WeightGradient gradient = WeightGradient::of(args);
     const moe_tensor stored = as_stored(args.dw);
     if (!loadable(gradient.a, gradient.index) || !mappable(gradient.b) ||
-        !countable(gradient.rows, stored.shape[0], gradient.c.shape[1], gradient.c.shape[2]) ||
-        (stored.dtype != MOE_F32 && !chunked(stored)))
+        !countable(gradient.rows, stored.shape[0], gradient.c.shape[1], gradient.c.shape[2]))
         return MOE_DECLINE;
     const int runs = gradient.cut(device, !moe_present(&args.offsets)).runs;
     return runs > 1 ? runs * moe_elements(&stored) * int64_t(sizeof(float))
@@ -55,7 +54,8 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
     set_a(product, maps, gradient.a, gradient.index);
     product.b_map = maps.ragged(gradient.b);
     product.transpose = gradient.c.stride[2] != 1;
-    product.stores = product.runs == 1 && stored.dtype != MOE_F32 && !args.accumulate;
+    product.stores =
+        product.runs == 1 && stored.dtype != MOE_F32 && !args.accumulate && chunked(stored);
     if (product.stores)
         product.c_maps[0] = maps.stack(stored);
     else

@@ -33,6 +33,7 @@ constexpr int BAND_TILES = 8;
 /* Where the sums go. */
 enum Output {
     STORE,      /* rounded to 16 bits */
+    UNALIGNED,  /* likewise, to rows that the copy engine cannot address */
     ACTIVATE,   /* likewise as h, if it is wanted, and their activation as a */
     DEACTIVATE, /* they are da, for the activation's gradient */
     WIDE        /* unrounded: for results in f32, and results that accumulate */

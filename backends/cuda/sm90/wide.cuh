@@ -79,28 +79,45 @@ struct WideRound {
         }
     }
 
+    /* For any alignment: a thread takes one element of each line. */
+    template <class Element>
+    DEVICE void store_elements() const {
+        constexpr int AT_ONCE = 16; /* loads in flight */
+        const int at = epilogue_thread();
+#pragma unroll 1
+        for (int top = 0; at < length && top < lines; top += AT_ONCE) {
+            const Rows<Element> to = {line<Element>(top) + at, product.wide.stride};
+            Element old[AT_ONCE] = {};
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++)
+                if (product.accumulate && top + i < lines)
+                    old[i] = *to[i];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                const float sum =
+                    sums[product.transpose ? wide_place(at, top + i) : wide_place(top + i, at)];
+                if (top + i < lines)
+                    *to[i] = from_float<Element>(to_float(old[i]) + sum);
+            }
+        }
+    }
+
     template <class T>
     DEVICE void store() const {
         if (adds_nothing)
             return;
-        if (product.wide.dtype != MOE_F32) {
+        if (!product.wide_quads) {
+            product.wide.dtype == MOE_F32 ? store_elements<float>() : store_elements<T>();
+        } else if (product.wide.dtype != MOE_F32) {
             store_quads<T, uint2>([](uint2 old, float4 four) {
                 const float2 low = unpack_pair<T>(old.x), high = unpack_pair<T>(old.y);
                 return uint2{pack_pair<T>(low.x + four.x, low.y + four.y),
                              pack_pair<T>(high.x + four.z, high.y + four.w)};
             });
-        } else if (product.wide_quads) {
+        } else {
             store_quads<float, float4>([](float4 old, float4 four) {
                 return float4{old.x + four.x, old.y + four.y, old.z + four.z, old.w + four.w};
             });
-        } else {
-#pragma unroll 4
-            for (int number = 0; number < (epilogue_thread() < length ? lines : 0); number++) {
-                float &to = line<float>(number)[epilogue_thread()];
-                const float sum = sums[product.transpose ? wide_place(epilogue_thread(), number)
-                                                         : wide_place(number, epilogue_thread())];
-                to = product.accumulate ? to + sum : sum;
-            }
         }
     }
 };

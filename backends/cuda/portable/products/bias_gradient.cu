@@ -14,6 +14,7 @@ constexpr int RUN_LENGTH = 256; /* keeps the partials under 1% of the rows that 
 
 struct Terms {
     Matrices g;
+    int columns; /* fewer than those of a padded g */
     const int32_t *index;
     const float *scale;
     uint32_t *fault;
@@ -42,7 +43,7 @@ __global__ void __launch_bounds__(THREADS)
     }
     __syncthreads();
 
-    const Span columns = piece_of(terms.g.columns, lanes * N, int(block_number() % pieces));
+    const Span columns = piece_of(terms.columns, lanes * N, int(block_number() % pieces));
     const int column = thread % lanes * N, step = THREADS / lanes;
     const Rows<const T> g = {static_cast<const T *>(terms.g.first.data), terms.g.first.stride};
     float sums[N] = {};
@@ -68,7 +69,7 @@ __global__ void __launch_bounds__(THREADS)
         float sum = 0.0f;
         for (int share = thread; share < THREADS * N; share += lanes * N)
             sum += shares[share];
-        partials[int64_t(number) * terms.g.columns + columns.begin + thread] = sum;
+        partials[int64_t(number) * terms.columns + columns.begin + thread] = sum;
     }
 }
 
@@ -79,9 +80,9 @@ Runs runs_for(const moe_matmul_wgrad_args &args) {
 template <class T, int N>
 moe_status enqueue_runs(const moe_launch *launch, const Terms &terms, const Runs &runs) {
     int lanes = BATCH; /* with fewer, one batch of the block would reach past a run */
-    while (lanes < MOST_LANES && lanes * N < terms.g.columns)
+    while (lanes < MOST_LANES && lanes * N < terms.columns)
         lanes *= 2;
-    const int64_t pieces = ceil_div(int64_t(terms.g.columns), lanes * N);
+    const int64_t pieces = ceil_div(int64_t(terms.columns), lanes * N);
     return enqueue(launch, sum_runs<T, N>, grid_of(runs.limit * pieces), THREADS, 0, terms, runs,
                    lanes, unsigned(pieces), runs.after_tables(launch));
 }
@@ -92,7 +93,7 @@ int64_t bias_gradient_scratch(const moe_matmul_wgrad_args &args) {
     if (moe_elements(&args.dbias) == 0)
         return 0;
     const Runs runs = runs_for(args);
-    return runs.table_bytes() + runs.limit * args.g.shape[1] * int64_t(sizeof(float));
+    return runs.table_bytes() + runs.limit * args.dbias.shape[1] * int64_t(sizeof(float));
 }
 
 moe_status enqueue_bias_gradient(const moe_launch *launch, const moe_matmul_wgrad_args &args) {
@@ -101,8 +102,9 @@ moe_status enqueue_bias_gradient(const moe_launch *launch, const moe_matmul_wgra
     Runs runs = runs_for(args);
     if (const moe_status status = runs.tabulate(launch))
         return status;
-    const Terms terms = {matrices_of(args.g), data_of<int32_t>(args.g_index),
-                         data_of<float>(args.scale), device_of(launch).fault};
+    const Terms terms = {matrices_of(args.g), int(args.dbias.shape[1]),
+                         data_of<int32_t>(args.g_index), data_of<float>(args.scale),
+                         device_of(launch).fault};
     const moe_status status = with_float_type(args.g.dtype, [&](auto tag) {
         using T = typename decltype(tag)::type;
         return terms.g.vectors ? enqueue_runs<T, VECTOR_LENGTH<T>>(launch, terms, runs)

@@ -5,6 +5,8 @@
  *     int piece;                                 those that a block takes
  *     Edge weight_edge(Span outputs) const;      the rows of w that they need
  *     void finish<Loop>(Run, Span outputs) const;
+ *
+ * If the depth is cut, blockIdx.z says which cut a block takes.
  */
 #ifndef MOE_PORTABLE_PRODUCTS_ROW_PRODUCT_CUH
 #define MOE_PORTABLE_PRODUCTS_ROW_PRODUCT_CUH
@@ -16,6 +18,7 @@ struct RowProduct {
     const int32_t *index;
     Runs runs;
     uint32_t *fault;
+    int depth, cut_length;
 };
 
 template <class Loop, class Epilogue>
@@ -36,7 +39,7 @@ __global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
                        product.fault, Edge::of(run.rows)};
     const Operand w = {product.w[owned ? run.expert : 0], nullptr, product.w.rows, nullptr,
                        epilogue.weight_edge(outputs)};
-    Loop::multiply(x, w, {0, owned ? product.x.columns : 0});
+    Loop::multiply(x, w, owned ? piece_of(product.depth, product.cut_length, blockIdx.z) : Span{});
     epilogue.template finish<Loop>(run, outputs);
 }
 
@@ -44,19 +47,28 @@ __global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
 struct RowOperands {
     const moe_tensor &x, &index, &offsets, &w;
     bool with_unowned;
+    int cuts = 1; /* of the depth, at most */
 
     Runs runs(int length = TILE) const {
         return runs_of(offsets, (moe_present(&index) ? index : x).shape[0], length, with_unowned);
     }
 
     bool suit_tensor_loop() const {
-        return tensor_loop_reads(x) && tensor_loop_reads(as_stored(w));
+        return x.dtype != MOE_F32 && loads_in_vectors(x) && loads_in_vectors(as_stored(w));
     }
+
+    /* Whole slices of any dtype. */
+    int cut_length() const {
+        return int(
+            least(ceil_div(w.shape[2], int64_t(cuts) * SLICE<bf16>) * SLICE<bf16>, w.shape[2]));
+    }
+    int cut_count() const { return int(ceil_div(w.shape[2], cut_length())); }
 
     /* Enqueues the tables of runs, and describes the product for a kernel. */
     moe_status prepare(const moe_launch *launch, int run_length, RowProduct &product) const {
-        product = {matrices_of(x), matrices_of(as_stored(w)), data_of<int32_t>(index),
-                   runs(run_length), device_of(launch).fault};
+        product = {matrices_of(x),   matrices_of(as_stored(w)), data_of<int32_t>(index),
+                   runs(run_length), device_of(launch).fault,   int(w.shape[2]),
+                   cut_length()};
         return product.runs.tabulate(launch);
     }
 
@@ -67,19 +79,20 @@ struct RowOperands {
         if (const moe_status status = prepare(launch, TILE, product))
             return status;
         const int64_t pieces = ceil_div(int64_t(epilogue.width), epilogue.piece);
+        dim3 grid = grid_of(product.runs.limit * pieces);
+        grid.z = cut_count();
         return enqueue(launch,
                        is_transposed(w) ? multiply_rows<Transposed, Epilogue>
                                         : multiply_rows<Plain, Epilogue>,
-                       grid_of(product.runs.limit * pieces), Plain::THREADS, Plain::SHARED_BYTES,
-                       product, epilogue, int(pieces));
+                       grid, Plain::THREADS, RING_BYTES, product, epilogue, int(pieces));
     }
 
-    template <class Epilogue>
+    template <template <class, int, bool> class Loader = VectorLoader, class Epilogue>
     moe_status multiply_on_tensor_loop(const moe_launch *launch, const Epilogue &epilogue) const {
         return with_half_type(x.dtype, [&](auto tag) {
             using T = typename decltype(tag)::type;
-            return multiply<TensorLoop<T, false, false>, TensorLoop<T, false, true>>(launch,
-                                                                                     epilogue);
+            return multiply<TensorLoop<T, false, false, Loader>,
+                            TensorLoop<T, false, true, Loader>>(launch, epilogue);
         });
     }
 };

@@ -60,6 +60,8 @@ struct Store {
             read_sums(row, column, sums);
 #pragma unroll
             for (int first = 0; first < OCTET; first += N) {
+                if (first > 0 && column + first >= columns.count)
+                    break;
                 float values[N];
                 const auto old = accumulate ? Vector<T, N>::load(to[row] + first) : Vector<T, N>{};
 #pragma unroll
@@ -77,10 +79,24 @@ struct Store {
             return;
         const int at = columns.begin + column;
         const float added = bias.data && expert >= 0 ? bias.get(expert, at) : 0.0f;
+        out.with_row(rows.begin, [&](auto *top) {
+            using T = std::remove_pointer_t<decltype(top)>;
+            constexpr int ROW_STEP = THREADS / TILE, BATCH = 8; /* loads in flight */
+            const Rows<T> to = {top + at, out.stride};
 #pragma unroll 1
-        for (int row = threadIdx.x / TILE; row < rows.count; row += THREADS / TILE)
-            out.set(rows.begin + row, at,
-                    *sum_at(row, column) + (accumulate ? out.get(rows.begin + row, at) : added));
+            for (int first = threadIdx.x / TILE; first < rows.count; first += BATCH * ROW_STEP) {
+                T old[BATCH] = {};
+#pragma unroll
+                for (int i = 0, row = first; i < BATCH; i++, row += ROW_STEP)
+                    if (accumulate && row < rows.count)
+                        old[i] = *to[row];
+#pragma unroll
+                for (int i = 0, row = first; i < BATCH; i++, row += ROW_STEP)
+                    if (row < rows.count)
+                        *to[row] = from_float<T>(*sum_at(row, column) +
+                                                 (accumulate ? to_float(old[i]) : added));
+            }
+        });
     }
 };
 

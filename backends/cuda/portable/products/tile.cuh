@@ -1,6 +1,6 @@
 /* What the main loops and the epilogues agree on.
  *
- * A block computes one tile of left right^T. A main loop (scalar_loop.cuh or tensor_loop.cuh)
+ * A block computes one tile of left right^T. A main loop (fma_loop.cuh or tensor_loop.cuh)
  * leaves the tile's f32 sums in shared memory, where an epilogue reads them by rows. So an epilogue
  * knows nothing of a vendor's fragments, and its accesses to global memory are whole lines. */
 #ifndef MOE_PORTABLE_PRODUCTS_TILE_CUH
@@ -18,10 +18,11 @@ inline moe_tensor as_stored(const moe_tensor &weight) {
     return is_transposed(weight) ? moe_transposed(weight) : weight;
 }
 
-/* Whether a tensor's rows are whole, aligned vectors of 16-bit elements. An absent one's are. */
+/* Whether a tensor's rows are whole, aligned vectors. An absent one's are. */
 inline bool in_vectors(const moe_tensor &tensor) {
-    return !moe_present(&tensor) || (rows_aligned(tensor, VECTOR_BYTES) &&
-                                     tensor.shape[tensor.rank - 1] % VECTOR_LENGTH<bf16> == 0);
+    return !moe_present(&tensor) ||
+           (rows_aligned(tensor, VECTOR_BYTES) &&
+            tensor.shape[tensor.rank - 1] * moe_dtype_bytes(tensor.dtype) % VECTOR_BYTES == 0);
 }
 
 /* A matrix with contiguous rows, or one for each expert. */
@@ -55,6 +56,8 @@ struct Edge {
         return {{span.begin, in_low}, {span.begin + in_low, span.count - in_low}};
     }
 
+    DEVICE int count() const { return low.count + high.count; }
+
     /* The matrix's row or column at a position, or -1. */
     DEVICE int operator[](int position) const {
         const Span half = position < HALF_TILE ? low : high;
@@ -73,11 +76,6 @@ struct Operand {
 
     /* A row's entry in the index, unchecked. Row -1 has the entry -1. */
     DEVICE int look_up(int row) const { return index && row >= 0 ? index[row] : row; }
-
-    /* The stored row of such an entry, or -1 for zeros. */
-    DEVICE int checked(int entry) const {
-        return index ? checked_index(entry, stored_rows, fault) : entry;
-    }
 };
 
 /* ---- The order of tiles ---- */

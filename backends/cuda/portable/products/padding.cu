@@ -1,0 +1,115 @@
+/* A warp copies a piece of a row, with its lanes on consecutive elements, as the source has no
+ * alignment to rely on. Narrow rows share a warp. */
+#include "feed.cuh"
+#include "padding.cuh"
+
+namespace {
+
+constexpr int THREADS = 256;
+constexpr int EACH = 8; /* words that a thread has in flight */
+constexpr int64_t SCRATCH_ALIGNMENT = 256;
+
+/* All lengths count halves of words, whatever the dtype. */
+struct Job {
+    const uint16_t *from;
+    uint32_t *to;
+    int64_t from_matrix, from_row, to_row, length, rows;
+    int matrix_rows, pieces, lane_shift;
+    unsigned blocks;
+};
+
+struct Jobs {
+    Job each[Padding::MOST_COPIES];
+};
+
+DEVICE void copy_piece(const Job &job, unsigned block) {
+    const int64_t row =
+        int64_t(block / job.pieces) * (THREADS >> job.lane_shift) + (threadIdx.x >> job.lane_shift);
+    if (row >= job.rows)
+        return;
+    const int lanes = 1 << job.lane_shift;
+    const int64_t first = 2 * (int64_t(block % job.pieces) * EACH * lanes + threadIdx.x % lanes);
+    const int64_t matrix = row < job.matrix_rows ? 0 : row / job.matrix_rows;
+    const uint16_t *const from = job.from + matrix * job.from_matrix +
+                                 (row - matrix * job.matrix_rows) * job.from_row + first;
+    const int length = int(least(job.length - first, 2 * EACH * lanes));
+    const int padded = int(least(ceil_div(job.length, OCTET) * OCTET - first, 2 * EACH * lanes));
+
+    uint32_t low[EACH], high[EACH];
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        low[i] = 2 * i * lanes < length ? from[2 * i * lanes] : 0;
+        high[i] = 2 * i * lanes + 1 < length ? from[2 * i * lanes + 1] : 0;
+    }
+    uint32_t *const to = job.to + (row * job.to_row + first) / 2;
+#pragma unroll
+    for (int i = 0; i < EACH; i++)
+        if (2 * i * lanes < padded)
+            to[i * lanes] = low[i] | high[i] << 16;
+}
+
+__global__ void __launch_bounds__(THREADS) copy_padded(Jobs jobs) {
+    await_earlier_kernels();
+    unsigned block = block_number();
+#pragma unroll
+    for (const Job &job : jobs.each) {
+        if (block < job.blocks)
+            return copy_piece(job, block);
+        block -= job.blocks;
+    }
+}
+
+Job job_of(const moe_tensor &source, const moe_tensor &target) {
+    const int halves = moe_dtype_bytes(source.dtype) / 2, row_axis = source.rank - 2;
+    Job job = {};
+    job.from = data_of<uint16_t>(source);
+    job.to = data_of<uint32_t>(target);
+    job.from_row = source.stride[row_axis] * halves;
+    job.to_row = target.stride[row_axis] * halves;
+    job.length = source.shape[row_axis + 1] * halves;
+    job.matrix_rows = int(source.shape[row_axis]);
+    job.rows = job.matrix_rows * (row_axis ? source.shape[0] : 1);
+    job.from_matrix = row_axis ? source.stride[0] * halves : 0;
+    const int64_t words = ceil_div(job.length, OCTET) * OCTET / 2;
+    while (1 << job.lane_shift < WARP && EACH << job.lane_shift < words)
+        job.lane_shift++;
+    job.pieces = int(ceil_div(words, EACH << job.lane_shift));
+    job.blocks = unsigned(ceil_div(job.rows, THREADS >> job.lane_shift) * job.pieces);
+    return job;
+}
+
+int64_t rounded_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
+
+} // namespace
+
+void Padding::align(moe_tensor &tensor) {
+    const bool transposed = tensor.rank == 3 && is_transposed(tensor);
+    sources[count] = transposed ? moe_transposed(tensor) : tensor;
+    moe_tensor &copy = targets[count] = sources[count];
+    count++;
+
+    /* A row starts on a cache line, unless it is shorter than one. */
+    const int element = moe_dtype_bytes(copy.dtype), last = copy.rank - 1;
+    const int64_t row = copy.shape[last] * element;
+    int64_t size = rounded_up(row, row < LINE_BYTES ? VECTOR_BYTES : LINE_BYTES);
+    for (int axis = last - 1; axis >= 0; size *= copy.shape[axis--])
+        copy.stride[axis] = size / element;
+    copy.mem = {scratch.handle, scratch.offset + uint64_t(used)};
+    used += rounded_up(size, SCRATCH_ALIGNMENT);
+    tensor = transposed ? moe_transposed(copy) : copy;
+}
+
+void Padding::widen(moe_tensor &matrix) {
+    align(matrix);
+    matrix.shape[1] = rounded_up(matrix.shape[1], VECTOR_BYTES / moe_dtype_bytes(matrix.dtype));
+}
+
+moe_status Padding::enqueue_copies(const moe_launch *launch) const {
+    Jobs jobs = {};
+    int64_t blocks = 0;
+    for (int i = 0; i < count; i++) {
+        jobs.each[i] = job_of(sources[i], targets[i]);
+        blocks += jobs.each[i].blocks;
+    }
+    return enqueue(launch, copy_padded, grid_of(blocks), THREADS, 0, jobs);
+}
