@@ -3,8 +3,7 @@
 enum {
     /* A row this wide gives every lane a piece, so it pays to read each token once. */
     WIDE_ROW = 512,
-    /* Without the inverse map, tokens are read repeatedly. A band this narrow stays in the cache.
-     */
+    /* Without the inverse map, tokens are read repeatedly. So narrow a band stays in the cache. */
     BAND_PIECES = 16
 };
 
@@ -44,8 +43,7 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
     const moe_tensor src = words ? as_words(args->src) : args->src;
     const moe_tensor out = words ? as_words(args->out) : args->out;
     const int64_t row_pieces = ceil_div(out.shape[1], PIECE);
-    const bool banded = main_family(launch->device) == FAMILY_TILED && row_pieces > BAND_PIECES &&
-                        out.shape[0] >= 2 * src.shape[0];
+    const bool banded = row_pieces > BAND_PIECES && out.shape[0] >= 2 * src.shape[0];
     const struct {
         int32_t slot_count, band_pieces;
     } gathering = {count_slots(args), banded ? BAND_PIECES : (int32_t)row_pieces};
@@ -62,6 +60,8 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
                       : enqueue_as(launch, call, "gather_missed",
                                    units_for(launch->device, out.shape[0]));
     }
+    if (main_family(launch->device) == FAMILY_VECTOR)
+        return enqueue_as(launch, call, "gather_rows", out.shape[0]);
     const int64_t band_units =
         units_for(launch->device, ceil_div(out.shape[0] * gathering.band_pieces, IN_FLIGHT));
     const int64_t bands = banded ? ceil_div(row_pieces, BAND_PIECES) : 1;

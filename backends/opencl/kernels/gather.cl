@@ -51,6 +51,24 @@ INLINE void put_weighted(Tensor out, int row, long column, Bits bits, Tensor wei
         present(weights) ? narrow(widen(bits, out.type) * weight, out.type) : bits);
 }
 
+INLINE void copy_row(Tensor src, Origins origins, Tensor out, int row) {
+    const Origin from = origin_of(origins, row);
+    EACH_PIECE(column, out) {
+        put_weighted(out, row, column, fetch(src, from.token, column), origins.weights,
+                     from.weight);
+    }
+}
+
+#if LANES == 1
+
+/* A unit is a row. */
+KERNEL(LANES) gather_rows(GATHER_PARAMETERS) {
+    OPEN_GATHER;
+    EACH_UNIT(row) { copy_row(src, origins, out, row); }
+}
+
+#else
+
 /* A unit is LANES * IN_FLIGHT consecutive pieces of a band, so narrow rows fill a team too. */
 KERNEL(LANES) gather_rows(GATHER_PARAMETERS) {
     OPEN_GATHER;
@@ -77,6 +95,8 @@ KERNEL(LANES) gather_rows(GATHER_PARAMETERS) {
                 put_weighted(out, rows[i], columns[i], bits[i], weights, from[i].weight);
     }
 }
+
+#endif
 
 /* A unit is a row. */
 KERNEL(LANES) gather_bytes(GATHER_PARAMETERS) {
@@ -134,13 +154,7 @@ KERNEL(LANES) gather_missed(GATHER_PARAMETERS) {
         const int token = own < out.rows ? origin_of(origins, own).token : -1;
         const bool missed = own < out.rows &&
                             (token < 0 || !inverse_reaches(row_of_slot, slot_offsets, token, own));
-        for (ulong lanes = team_any(team, (ulong)missed << LANE); lanes; lanes &= lanes - 1) {
-            const int row = unit * LANES + popcount(~lanes & (lanes - 1));
-            const Origin from = origin_of(origins, row);
-            EACH_PIECE(column, out) {
-                put_weighted(out, row, column, fetch(src, from.token, column), weights,
-                             from.weight);
-            }
-        }
+        for (ulong lanes = team_any(team, (ulong)missed << LANE); lanes; lanes &= lanes - 1)
+            copy_row(src, origins, out, unit * LANES + popcount(~lanes & (lanes - 1)));
     }
 }
