@@ -77,6 +77,32 @@ static void expect_far_training_step(moe_mem mem, const char *pin) {
     EXPECT(near.dparams.w2, 4, 1, 9);
 }
 
+/* A layer that keeps nothing, which decode kernels take. Token t's only 1 picks expert 2 - t. */
+static void expect_far_inference(moe_mem mem, const char *pin) {
+    const moe_tensor x = FILL(matrix(shape.dtype, ROWS, shape.width), 0);
+    const moe_tensor router = FILL(like(x, shape.dtype), 0);
+    const moe_tensor out = like(x, shape.dtype);
+    const moe_params params = toy_params(shape, ROWS);
+    double *want = values_of(x);
+    for (int64_t token = 0; token < ROWS; token++) {
+        set(x, token * shape.width + token, 1);
+        set(router, (2 - token) * shape.width + token, 1);
+        want[token * shape.width + token] = (double)(3 - token);
+    }
+    far_memory memory = {.mem = mem};
+    moe_layer_args args = {OP(LAYER), .routing = {.top_k = 1, .renormalize = 1},
+                           .activation = {.function = MOE_RELU}};
+    args.x = move_far(&memory, x);
+    args.router = move_far(&memory, router);
+    args.params.w1 = move_far(&memory, params.w1);
+    args.params.w2 = move_far(&memory, params.w2);
+    args.out = move_far(&memory, out);
+    copy_rows(&memory, true);
+    run_pinned(&args.op, pin);
+    copy_rows(&memory, false);
+    EXPECT_ARRAY(out, want);
+}
+
 static void expect_far_rows(moe_mem mem, const char *pin) {
     far_memory memory = {.mem = mem};
     const moe_tensor x = FILL(matrix(shape.dtype, ROWS, shape.width), 0);
@@ -102,10 +128,13 @@ static void expect_far_rows(moe_mem mem, const char *pin) {
     EXPECT(dots.dweights, 9, 4, 1);
 }
 
+static void (*const far_calls[])(moe_mem mem, const char *pin) = {
+    expect_far_training_step, expect_far_inference, expect_far_rows};
+
 START_TEST(rows_and_experts_may_lie_far_apart) {
     const moe_mem mem = device_memory((ROWS - 1) * FAR * 2 + 16 * (int64_t)SPACING);
     for (int pin = 0; pin < pin_count(); pin++)
-        (_i ? expect_far_rows : expect_far_training_step)(mem, pin_at(pin));
+        far_calls[_i](mem, pin_at(pin));
 }
 END_TEST
 
@@ -137,7 +166,7 @@ END_TEST
 
 Suite *addresses_suite(void) {
     Suite *suite = suite_create("addresses");
-    add_tagged_test(suite, rows_and_experts_may_lie_far_apart, 2, "huge");
+    add_tagged_test(suite, rows_and_experts_may_lie_far_apart, COUNT(far_calls), "huge");
     add_tagged_test(suite, a_gather_may_write_more_than_2_to_the_31_elements, 1, "huge");
     return suite;
 }

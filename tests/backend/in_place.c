@@ -130,23 +130,29 @@ static int64_t bytes_of(moe_tensor tensor) {
     return moe_elements(&tensor) * moe_dtype_bytes(tensor.dtype);
 }
 
+/* Takes two like calls of experts_grad or layer_grad, and the gradient that only that one has. */
+#define EXPECT_SAME_OVERWRITING(args, keeping, own)                                                \
+    do {                                                                                           \
+        (args).h = copy_of((args).h);                                                              \
+        (args).overwrite_h = 1;                                                                    \
+        ck_assert_int_eq(workspace_of(&(args).op),                                                 \
+                         workspace_of(&(keeping).op) - bytes_of((args).h));                        \
+        while (next_kernel(&(args).op, MOE_OK)) {                                                  \
+            run_beside(&(keeping).op);                                                             \
+            EXPECT_AS_BESIDE((args).dx, (keeping).dx);                                             \
+            EXPECT_AS_BESIDE((args).own, (keeping).own);                                           \
+            expect_params_as_beside(&(args).dparams, &(keeping).dparams);                          \
+        }                                                                                          \
+        (args).h.stride[0] = 0;                                                                    \
+        ck_assert_int_eq(moe_run(device, &(args).op, NULL), MOE_INVALID);                          \
+        ck_assert_ptr_nonnull(strstr(moe_last_error(), "h has strides [0,1]"));                    \
+    } while (0)
+
 START_TEST(experts_grad_may_overwrite_h) {
     const moe_layer_args layer = trained_layer(forms[_i].dtype);
     const moe_experts_grad_args keeping = experts_backward_of(&layer);
     moe_experts_grad_args args = experts_backward_of(&layer);
-    args.h = copy_of(args.h);
-    args.overwrite_h = 1;
-    ck_assert_int_eq(workspace_of(&args.op), workspace_of(&keeping.op) - bytes_of(args.h));
-    while (next_kernel(&args.op, MOE_OK)) {
-        run_beside(&keeping.op);
-        EXPECT_AS_BESIDE(args.dx, keeping.dx);
-        EXPECT_AS_BESIDE(args.dweights, keeping.dweights);
-        expect_params_as_beside(&args.dparams, &keeping.dparams);
-    }
-
-    args.h.stride[0] = 0;
-    ck_assert_int_eq(moe_experts_grad(device, &args, NULL), MOE_INVALID);
-    ck_assert_ptr_nonnull(strstr(moe_last_error(), "h has strides [0,1]"));
+    EXPECT_SAME_OVERWRITING(args, keeping, dweights);
 }
 END_TEST
 
@@ -154,19 +160,7 @@ START_TEST(layer_grad_may_overwrite_h) {
     const moe_layer_args layer = trained_layer(forms[_i].dtype);
     const moe_layer_grad_args keeping = layer_backward(&layer, layer.out, MOE_F32);
     moe_layer_grad_args args = layer_backward(&layer, layer.out, MOE_F32);
-    args.h = copy_of(args.h);
-    args.overwrite_h = 1;
-    ck_assert_int_eq(workspace_of(&args.op), workspace_of(&keeping.op) - bytes_of(args.h));
-    while (next_kernel(&args.op, MOE_OK)) {
-        run_beside(&keeping.op);
-        EXPECT_AS_BESIDE(args.dx, keeping.dx);
-        EXPECT_AS_BESIDE(args.drouter, keeping.drouter);
-        expect_params_as_beside(&args.dparams, &keeping.dparams);
-    }
-
-    args.h.stride[0] = 0;
-    ck_assert_int_eq(moe_layer_grad(device, &args, NULL), MOE_INVALID);
-    ck_assert_ptr_nonnull(strstr(moe_last_error(), "h has strides [0,1]"));
+    EXPECT_SAME_OVERWRITING(args, keeping, drouter);
 }
 END_TEST
 
