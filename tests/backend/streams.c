@@ -137,16 +137,27 @@ static int open_files(void) {
 
 static int64_t heap_bytes(void) { return (int64_t)(mallinfo2().uordblks + mallinfo2().hblkhd); }
 
-/* The first opens fill the caches of malloc and of the driver. The smallest leak, one malloc an
- * open, would take 32 bytes each. */
+/* The first opens fill the caches of malloc and of the driver, whose tables may also grow in a step
+ * later. The smallest leak, one malloc an open, would take 32 bytes each in every round. PoCL keeps
+ * some of each program until its last context is gone, so the suite's own device closes for it. */
 START_TEST(a_thousand_opens_leak_nothing) {
-    enum { OPENS = 1000 };
+    enum { LEAK_ROUNDS = 10, OPENS = 100 };
+    const bool alone = strcmp(moe_describe(device).backend, "opencl") == 0;
+    if (alone)
+        moe_close(device);
     open_and_close(20);
     const int files = open_files();
-    const int64_t heap = heap_bytes();
-    open_and_close(OPENS);
-    REQUIRE(heap_bytes() - heap < 16L * OPENS, "the heap grew by %ld bytes", heap_bytes() - heap);
-    ck_assert_int_eq(open_files(), files);
+    int growing = 0;
+    for (int round = 0; round < LEAK_ROUNDS; round++) {
+        const int64_t heap = heap_bytes();
+        open_and_close(OPENS);
+        growing += heap_bytes() - heap >= 16L * OPENS;
+    }
+    const int files_left = open_files();
+    if (alone)
+        REQUIRE_OK(moe_open(NULL, NULL, &device));
+    REQUIRE(growing < LEAK_ROUNDS / 2, "the heap grew in %d rounds", growing);
+    ck_assert_int_eq(files_left, files);
 }
 END_TEST
 
