@@ -45,7 +45,9 @@ moe_status bind_size(call_facts *facts, char letter, int64_t value, const char *
         return fail(MOE_INVALID, "expected %c = %" PRId64 " as in %s, but %s has %c = %" PRId64,
                     letter, facts->sizes[at], facts->sources[at], source, letter, value);
     const int64_t least = strchr("TSRNMC", letter) ? 0 : 1;
-    const int64_t most = letter == 'E' || letter == 'L' ? MOE_MAX_EXPERTS : INT32_MAX;
+    const int64_t most = letter == 'U'                    ? 1
+                         : letter == 'E' || letter == 'L' ? MOE_MAX_EXPERTS
+                                                          : INT32_MAX;
     if (value < least || value > most)
         return fail(MOE_INVALID,
                     "%s has %c = %" PRId64 ", outside the limits of %" PRId64 " to %" PRId64,

@@ -41,6 +41,23 @@ static moe_status check_routing(moe_routing *routing, call_facts *facts) {
     return MOE_OK;
 }
 
+/* For a gradient, which reads the logits or else the weights. */
+static moe_status check_scores(moe_routing *routing, const moe_tensor *logits, call_facts *facts) {
+    TRY(check_routing(routing, facts));
+    EXPECT(moe_present(logits) || (routing->score == MOE_SOFTMAX && routing->renormalize),
+           "logits is required, but absent; only a renormalized softmax does without");
+    return MOE_OK;
+}
+
+static moe_status check_route_grad(moe_routing *routing, const moe_tensor *logits,
+                                   moe_tensor *weights, call_facts *facts) {
+    EXPECT(moe_present(logits) || moe_present(weights),
+           "expected logits or weights, but both are absent");
+    if (moe_present(logits))
+        *weights = (moe_tensor){0};
+    return check_scores(routing, logits, facts);
+}
+
 static moe_status check_activation(moe_activation *activation, const call_facts *facts) {
     if (activation->alpha == 0)
         activation->alpha = 1;
@@ -105,7 +122,18 @@ static moe_status check_plan(moe_plan_args *args, const call_facts *facts) {
         args->align = 1;
     TRY(check_sort(&args->ids, &args->tokens, &args->maps));
     TRY(check_slots(&args->maps.row_of_slot, &args->maps.slot_offsets));
+    EXPECT(!args->keep_unrouted || (args->align == 1 && !args->capacity && args->ids.rank == 2),
+           "keep_unrouted excludes align, capacity and tokens");
     return check_rows(facts, args->align, args->capacity);
+}
+
+static moe_status check_plan_sorted(const moe_plan_sorted_args *args, const call_facts *facts) {
+    EXPECT(args->capacity >= 0, "capacity is %d, expected no negative value", args->capacity);
+    EXPECT((args->capacity > 0) + moe_present(&args->row_ends) == moe_present(&args->ends),
+           "ends goes with either row_ends or a capacity");
+    EXPECT(args->capacity * size_of(facts, 'L') <= INT32_MAX,
+           "capacity is %d, which makes more than 2^31 - 1 rows", args->capacity);
+    return MOE_OK;
 }
 
 static moe_status check_gather(const moe_gather_args *args, call_facts *facts) {
@@ -231,7 +259,7 @@ static moe_status check_layer(moe_layer_args *args, call_facts *facts) {
 
 static moe_status check_layer_grad(moe_layer_grad_args *args, call_facts *facts) {
     TRY(check_activation(&args->activation, facts));
-    TRY(check_routing(&args->routing, facts));
+    TRY(check_scores(&args->routing, &args->logits, facts));
     return check_given_maps(&args->maps, true, facts);
 }
 
@@ -240,9 +268,12 @@ moe_status check_rules(moe_any_args *args, call_facts *facts) {
     case MOE_OP_ROUTE:
         return check_routing(&args->route.routing, facts);
     case MOE_OP_ROUTE_GRAD:
-        return check_routing(&args->route_grad.routing, facts);
+        return check_route_grad(&args->route_grad.routing, &args->route_grad.logits,
+                                &args->route_grad.weights, facts);
     case MOE_OP_PLAN:
         return check_plan(&args->plan, facts);
+    case MOE_OP_PLAN_SORTED:
+        return check_plan_sorted(&args->plan_sorted, facts);
     case MOE_OP_GATHER:
         return check_gather(&args->gather, facts);
     case MOE_OP_COMBINE:
@@ -272,7 +303,8 @@ moe_status check_rules(moe_any_args *args, call_facts *facts) {
     case MOE_OP_ROUTER:
         return check_router(&args->router, facts);
     case MOE_OP_ROUTER_GRAD:
-        return check_routing(&args->router_grad.routing, facts);
+        return check_route_grad(&args->router_grad.routing, &args->router_grad.logits,
+                                &args->router_grad.weights, facts);
     case MOE_OP_EXPERTS:
         return check_experts(&args->experts, facts);
     case MOE_OP_EXPERTS_GRAD:

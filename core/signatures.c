@@ -49,14 +49,15 @@ static const moe_operand route[] = {
     OPERAND(bias, OPT | FLAT, F32, "E"),
     OPERAND(ids, OUT | FLAT, INT, "TK"),
     OPERAND(weights, OUT | FLAT, F32, "TK"),
+    OPERAND(slot_numbers, OUT | OPT | FLAT, I32, "TK"),
 };
 #undef ARGS
 
 #define ARGS moe_route_grad_args
 static const moe_operand route_grad[] = {
-    OPERAND(logits, IN, DATA, "TE"),    OPERAND(ids, FLAT, INT, "TK"),
+    OPERAND(logits, OPT, DATA, "TE"),   OPERAND(ids, FLAT, INT, "TK"),
     OPERAND(dweights, FLAT, F32, "TK"), OPERAND(add, OPT, F32, "TE"),
-    OPERAND(dlogits, OUT, FLOAT, "TE"),
+    OPERAND(dlogits, OUT, FLOAT, "TE"), OPERAND(weights, OPT | FLAT, F32, "TK"),
 };
 #undef ARGS
 
@@ -66,6 +67,7 @@ static const moe_operand plan[] = {
     OPERAND(tokens, OPT | FLAT, INT, "S"),
     OPERAND(expert_map, OPT | FLAT, INT, "E"),
     MAPS(OUT, 0),
+    OPERAND(offsets_copy, OUT | OPT | FLAT, INT, "l"),
 };
 #undef ARGS
 
@@ -75,6 +77,17 @@ static const moe_operand plan_chunks[] = {
     OPERAND(order, FLAT, INT, "C"),
     OPERAND(destination, OUT | FLAT, I32, "N"),
     OPERAND(source, OUT | FLAT, I32, "N"),
+};
+#undef ARGS
+
+#define ARGS moe_plan_sorted_args
+static const moe_operand plan_sorted[] = {
+    OPERAND(order, FLAT, INT, "S"),
+    OPERAND(ends, OPT | FLAT, INT, "L"),
+    OPERAND(row_ends, OPT | FLAT, INT, "L"),
+    OPERAND(row_of_slot, OUT | FLAT, I32, "TK"),
+    OPERAND(slot_of_row, OUT | OPT | FLAT, I32, "R"),
+    OPERAND(token_of_row, OUT | OPT | FLAT, I32, "R"),
 };
 #undef ARGS
 
@@ -88,6 +101,7 @@ static const moe_operand gather[] = {
     OPERAND(slot_offsets, OPT | FLAT, I32, "t"),
     OPERAND(out, OUT, BYTES, "RH"),
     OFFSETS,
+    OPERAND(row_count, OPT, INT, "U"),
 };
 #undef ARGS
 
@@ -100,6 +114,7 @@ static const moe_operand combine[] = {
     OPERAND(add, OPT, DATA, "TH"),
     OPERAND(out, OUT, DATA, "TH"),
     OFFSETS,
+    OPERAND(row_count, OPT, INT, "U"),
 };
 #undef ARGS
 
@@ -189,9 +204,13 @@ static const moe_operand router[] = {
 
 #define ARGS moe_router_grad_args
 static const moe_operand router_grad[] = {
-    OPERAND(x, IN, DATA, "TH"),         OPERAND(router, WEIGHT, DATA, "EH"),
-    OPERAND(logits, IN, F32, "TE"),     OPERAND(ids, FLAT, INT, "TK"),
-    OPERAND(dweights, FLAT, F32, "TK"), ROUTER_GRADS,
+    OPERAND(x, IN, DATA, "TH"),
+    OPERAND(router, WEIGHT, DATA, "EH"),
+    OPERAND(logits, OPT, F32, "TE"),
+    OPERAND(ids, FLAT, INT, "TK"),
+    OPERAND(dweights, FLAT, F32, "TK"),
+    ROUTER_GRADS,
+    OPERAND(weights, OPT | FLAT, F32, "TK"),
 };
 #undef ARGS
 
@@ -245,7 +264,7 @@ static const moe_operand layer_grad[] = {
     OPERAND(x, IN, DATA, "TH"),
     OPERAND(router, WEIGHT, DATA, "EH"),
     PARAMS,
-    OPERAND(logits, IN, F32, "TE"),
+    OPERAND(logits, OPT, F32, "TE"),
     OPERAND(ids, FLAT, INT, "TK"),
     OPERAND(weights, FLAT, F32, "TK"),
     MAPS(IN, 0),
@@ -279,6 +298,7 @@ static const moe_signature signatures[MOE_OP_COUNT] = {
     [MOE_OP_EXPERTS_GRAD] = SIGNATURE(experts_grad, moe_experts_grad_args),
     [MOE_OP_LAYER] = SIGNATURE(layer, moe_layer_args),
     [MOE_OP_LAYER_GRAD] = SIGNATURE(layer_grad, moe_layer_grad_args),
+    [MOE_OP_PLAN_SORTED] = SIGNATURE(plan_sorted, moe_plan_sorted_args),
 };
 
 const moe_signature *moe_signature_of(uint32_t code) {

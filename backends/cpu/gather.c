@@ -21,8 +21,9 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
     const moe_tensor *out = &args->out;
     const size_t row_bytes = (size_t)out->shape[1] * moe_dtype_bytes(out->dtype);
     const span owned = bounded_rows(launch, &args->offsets, out->shape[0]);
+    const int64_t rows = moe_present(&args->row_count) ? load_int(&args->row_count, 0) : INT64_MAX;
 
-    for (int64_t row = 0; row < out->shape[0]; row++) {
+    for (int64_t row = 0; row < out->shape[0] && row < rows; row++) {
         const int64_t token = lookup(launch, &args->index, row, src->shape[0]);
         const int64_t slot = moe_present(&args->slot_of_row)
                                  ? lookup(launch, &args->slot_of_row, row, slot_limit(args))

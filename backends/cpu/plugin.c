@@ -113,6 +113,7 @@ static const moe_slot vtable[MOE_OP_COUNT] = {
     [MOE_OP_ROUTE_GRAD] = ONLY(cpu_route_grad),
     [MOE_OP_PLAN] = ONLY(cpu_plan),
     [MOE_OP_PLAN_CHUNKS] = ONLY(cpu_plan_chunks),
+    [MOE_OP_PLAN_SORTED] = ONLY(cpu_plan_sorted),
     [MOE_OP_GATHER] = ONLY(cpu_gather),
     [MOE_OP_COMBINE] = ONLY(cpu_combine),
     [MOE_OP_COMBINE_WGRAD] = ONLY(cpu_combine_wgrad),

@@ -115,6 +115,9 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
         if (!args->routing.replay)
             choose_ids(args, token, p, candidates, candidates + experts);
         weigh(launch, args, (span){token * top_k, (token + 1) * top_k}, p);
+        for (int64_t k = 0; k < top_k; k++)
+            store_int_if_present(&args->slot_numbers, token * top_k + k,
+                                 k * args->logits.shape[0] + token);
     }
     return MOE_OK;
 }

@@ -4,11 +4,24 @@
 #include "indices.h"
 #include "reference.h"
 
+/* The chosen scores, up to a factor that renormalization removes. */
+static void scores_from_weights(const moe_launch *launch, const moe_route_grad_args *args,
+                                span slots, double *p) {
+    const int64_t experts = args->dlogits.shape[1];
+    for (int64_t expert = 0; expert < experts; expert++)
+        p[expert] = 0;
+    for (int64_t slot = slots.begin; slot < slots.end; slot++) {
+        const int64_t id = lookup_expert(launch, &args->ids, slot, experts);
+        if (id >= 0)
+            p[id] = load(&args->weights, slot) / args->routing.scale;
+    }
+}
+
 /* With renormalization, weight[s] = scale * p[s] / divisor and every p[s] is part of the divisor.
  * Returns whether the token has any route. */
 static bool score_gradient(const moe_launch *launch, const moe_route_grad_args *args, span slots,
                            const double *p, double *dp) {
-    const int64_t experts = args->logits.shape[1];
+    const int64_t experts = args->dlogits.shape[1];
     for (int64_t expert = 0; expert < experts; expert++)
         dp[expert] = 0;
 
@@ -37,7 +50,7 @@ static bool score_gradient(const moe_launch *launch, const moe_route_grad_args *
 /* Turns dp into the gradient of the logits, in place. */
 static void logit_gradient(const moe_route_grad_args *args, int64_t token, const double *p,
                            double *dp) {
-    const int64_t experts = args->logits.shape[1];
+    const int64_t experts = args->dlogits.shape[1];
     if (args->routing.score == MOE_SOFTMAX) {
         double mean = 0;
         for (int64_t expert = 0; expert < experts; expert++)
@@ -55,19 +68,23 @@ static void logit_gradient(const moe_route_grad_args *args, int64_t token, const
 static int64_t accepts(void *device, const moe_op *op) {
     (void)device;
     const moe_route_grad_args *args = (const moe_route_grad_args *)op;
-    return 2 * args->logits.shape[1] * (int64_t)sizeof(double);
+    return 2 * args->dlogits.shape[1] * (int64_t)sizeof(double);
 }
 
 static moe_status run(const moe_launch *launch, const moe_op *op) {
     const moe_route_grad_args *args = (const moe_route_grad_args *)op;
-    const int64_t experts = args->logits.shape[1];
+    const int64_t experts = args->dlogits.shape[1];
     const int64_t top_k = args->ids.shape[1];
     double *p = moe_address(launch->scratch);
     double *gradient = p + experts;
 
-    for (int64_t token = 0; token < args->logits.shape[0]; token++) {
-        load_scores(args->routing.score, &args->logits, token, p);
-        if (score_gradient(launch, args, (span){token * top_k, (token + 1) * top_k}, p, gradient))
+    for (int64_t token = 0; token < args->dlogits.shape[0]; token++) {
+        const span slots = {token * top_k, (token + 1) * top_k};
+        if (moe_present(&args->logits))
+            load_scores(args->routing.score, &args->logits, token, p);
+        else
+            scores_from_weights(launch, args, slots, p);
+        if (score_gradient(launch, args, slots, p, gradient))
             logit_gradient(args, token, p, gradient);
         for (int64_t expert = 0; expert < experts; expert++)
             store(&args->dlogits, cell(&args->dlogits, token, expert),

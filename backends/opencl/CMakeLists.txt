@@ -7,8 +7,8 @@ find_package(Threads REQUIRED)
 
 # A family's program is these files of kernels/, in order.
 set(basics team tensor indices)
-set(operations segments scores route route_grad plan plan_chunks gather combine combine_wgrad
-  activation act act_grad matmul_bias_grad)
+set(operations segments scores route route_grad plan plan_chunks plan_sorted gather combine
+  combine_wgrad activation act act_grad matmul_bias_grad)
 set(mma ${basics} ptx product multiply_mma matmul matmul_wgrad)
 set(tiled ${basics} ${operations} product multiply_tiled matmul matmul_wgrad)
 set(vector ${basics} ${operations} product multiply_vector matmul matmul_wgrad)
@@ -25,7 +25,7 @@ endforeach()
 
 moe_add_plugin(moe_backend_opencl
   plugin.c errors.c discovery.c families.c programs.c cache.c launch.c segments.c
-  route.c route_grad.c plan.c plan_chunks.c gather.c combine.c combine_wgrad.c
+  route.c route_grad.c plan.c plan_chunks.c plan_sorted.c gather.c combine.c combine_wgrad.c
   matmul.c matmul_wgrad.c act.c act_grad.c mma_source.c tiled_source.c vector_source.c)
 target_link_libraries(moe_backend_opencl PRIVATE OpenCL::OpenCL Threads::Threads)
 # Drivers leave threads and exit handlers behind, so the plugin and its loader stay mapped.

@@ -5,7 +5,7 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
     const opencl_call call = {"combine",
                               args->out.shape[0],
                               {&args->src, &args->row_of_slot, &args->slot_offsets, &args->weights,
-                               &args->add, &args->out, &args->offsets},
+                               &args->add, &args->out, &args->offsets, &args->row_count},
                               NULL,
                               0};
     return enqueue(launch, &call);

@@ -48,7 +48,8 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
         int32_t slot_count, band_pieces;
     } gathering = {count_slots(args), banded ? BAND_PIECES : (int32_t)row_pieces};
     opencl_call call = {.tensors = {&src, &args->index, &args->weights, &args->slot_of_row,
-                                    &args->row_of_slot, &args->slot_offsets, &out, &args->offsets},
+                                    &args->row_of_slot, &args->slot_offsets, &out, &args->offsets,
+                                    &args->row_count},
                         .options = &gathering,
                         .options_bytes = sizeof gathering};
 

@@ -52,7 +52,8 @@ moe_status find_owned_rows(const moe_launch *launch, const moe_tensor *offsets, 
                            moe_tensor *segments);
 
 extern const moe_kernel opencl_route, opencl_route_grad, opencl_plan, opencl_plan_chunks,
-    opencl_gather, opencl_combine, opencl_combine_wgrad, opencl_act, opencl_act_grad;
+    opencl_plan_sorted, opencl_gather, opencl_combine, opencl_combine_wgrad, opencl_act,
+    opencl_act_grad;
 extern const moe_kernel opencl_matmul[FAMILY_COUNT], opencl_matmul_wgrad[FAMILY_COUNT];
 
 #endif

@@ -6,22 +6,24 @@ enum { BATCH_STEP = 256 };
 
 typedef struct plan_scratch {
     struct {
-        int32_t align, capacity, batch_slots;
+        int32_t align, capacity, batch_slots, experts;
     } layout;
-    moe_tensor tally, places, counts;
+    moe_tensor tally, places, counts, starts;
     moe_mem end;
 } plan_scratch;
 
 static plan_scratch divide_scratch(const moe_plan_args *args, moe_mem start) {
     const int64_t slots = moe_elements(&args->ids);
     const int64_t experts = args->maps.offsets.shape[0] - 1;
-    const int64_t batch_slots = larger(ceil_div(experts, BATCH_STEP), 1) * BATCH_STEP;
-    plan_scratch scratch = {{args->align, args->capacity, (int32_t)batch_slots}, .end = start};
-    scratch.tally = take_scratch(&scratch.end, MOE_I32, ceil_div(slots, batch_slots), experts);
+    const int64_t keys =
+        experts + (args->keep_unrouted ? larger(moe_elements(&args->expert_map), 1) : 0);
+    const int64_t batch_slots = larger(ceil_div(keys, BATCH_STEP), 1) * BATCH_STEP;
+    plan_scratch scratch = {{args->align, args->capacity, (int32_t)batch_slots, (int32_t)experts},
+                            .end = start};
+    scratch.tally = take_scratch(&scratch.end, MOE_I32, ceil_div(slots, batch_slots), keys);
     scratch.places = take_scratch(&scratch.end, MOE_I32, 2, slots);
-    scratch.counts = moe_present(&args->maps.counts)
-                         ? args->maps.counts
-                         : take_scratch(&scratch.end, MOE_I32, 1, experts);
+    scratch.counts = take_scratch(&scratch.end, MOE_I32, 1, keys);
+    scratch.starts = take_scratch(&scratch.end, MOE_I32, 1, keys + 1);
     return scratch;
 }
 
@@ -48,13 +50,13 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
         {"plan_total", scratch.tally.shape[1], {&scratch.tally, &scratch.counts}, NULL, 0},
         {"plan_offsets",
          1,
-         {&scratch.counts, &maps->offsets},
+         {&scratch.counts, &scratch.starts, &maps->counts, &maps->offsets, &args->offsets_copy},
          &scratch.layout,
          sizeof scratch.layout},
         {"plan_maps",
          units_for(launch->device, longest_map),
          {&args->ids, &args->tokens, &scratch.tally, &scratch.places, &scratch.counts,
-          &maps->offsets, &maps->row_of_slot, &maps->slot_of_row, &maps->token_of_row,
+          &scratch.starts, &maps->row_of_slot, &maps->slot_of_row, &maps->token_of_row,
           &maps->slot_offsets},
          &scratch.layout,
          sizeof scratch.layout}};

@@ -206,6 +206,7 @@ static const moe_slot vtable[] = {
     [MOE_OP_ROUTE_GRAD] = SLOT(&opencl_route_grad),
     [MOE_OP_PLAN] = SLOT(&opencl_plan),
     [MOE_OP_PLAN_CHUNKS] = SLOT(&opencl_plan_chunks),
+    [MOE_OP_PLAN_SORTED] = SLOT(&opencl_plan_sorted),
     [MOE_OP_GATHER] = SLOT(&opencl_gather),
     [MOE_OP_COMBINE] = SLOT(&opencl_combine),
     [MOE_OP_COMBINE_WGRAD] = SLOT(&opencl_combine_wgrad),

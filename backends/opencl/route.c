@@ -27,7 +27,7 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
     const opencl_call call = {"route",
                               args->logits.shape[0],
                               {&args->logits, &args->bias, &scratch.keys, &scratch.group_keys,
-                               &args->ids, &args->weights},
+                               &args->ids, &args->weights, &args->slot_numbers},
                               &args->routing,
                               sizeof args->routing};
     return enqueue(launch, &call);

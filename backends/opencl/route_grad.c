@@ -4,8 +4,8 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
     const moe_route_grad_args *args = (const moe_route_grad_args *)op;
     const opencl_call call = {
         "route_grad",
-        args->logits.shape[0],
-        {&args->logits, &args->ids, &args->dweights, &args->add, &args->dlogits},
+        args->dlogits.shape[0],
+        {&args->logits, &args->ids, &args->dweights, &args->add, &args->dlogits, &args->weights},
         &args->routing,
         sizeof args->routing};
     return enqueue(launch, &call);

@@ -50,6 +50,6 @@ void layer_grad_recipe(moe_walk *walk, const moe_any_args *call) {
              .accumulate = args->accumulate, .x = args->x, .router = args->router,
              .logits = args->logits, .ids = args->ids, .dweights = experts.dweights,
              .dlogits = args->dlogits, .dx = args->dx, .drouter = args->drouter,
-             .drouter_bias = args->drouter_bias);
+             .drouter_bias = args->drouter_bias, .weights = args->weights);
     up_grad(walk, &experts, dh, args->dx);
 }

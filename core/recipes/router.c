@@ -21,10 +21,11 @@ void router_recipe(moe_walk *walk, const moe_any_args *call) {
 void router_grad_recipe(moe_walk *walk, const moe_any_args *call) {
     const moe_router_grad_args *args = &call->router_grad;
     const moe_tensor dlogits =
-        walk_rows(walk, args->x.dtype, args->x.shape[0], args->logits.shape[1]);
+        walk_rows(walk, args->x.dtype, args->x.shape[0], args->router.shape[0]);
 
     STEP(walk, route_grad, MOE_OP_ROUTE_GRAD, .routing = args->routing, .logits = args->logits,
-         .ids = args->ids, .dweights = args->dweights, .add = args->dlogits, .dlogits = dlogits);
+         .ids = args->ids, .dweights = args->dweights, .add = args->dlogits, .dlogits = dlogits,
+         .weights = args->weights);
     STEP(walk, matmul_wgrad, MOE_OP_MATMUL_WGRAD, .accumulate = args->accumulate, .g = dlogits,
          .x = args->x, .dw = args->drouter);
     STEP(walk, matmul_wgrad, MOE_OP_MATMUL_WGRAD, .accumulate = args->accumulate, .g = dlogits,

@@ -33,7 +33,8 @@ typedef struct moe_operand {
     int32_t type; /* a moe_type_rule */
     /* A letter for each axis, with "|" between forms of different rank: "TK|S". A letter has one
      * value throughout a call, and its lower case means that value plus one. Beside the letters of
-     * ops.h, C counts chunks, N and M count source rows, and O and D are a product's out and in. */
+     * ops.h, C counts chunks, N and M count source rows, O and D are a product's out and in, and U
+     * is 1. */
     const char *shape;
 } moe_operand;
 

@@ -42,6 +42,8 @@ typedef enum moe_op_code {
     MOE_OP_EXPERTS_GRAD,
     MOE_OP_LAYER,
     MOE_OP_LAYER_GRAD,
+    /* A primitive that no recipe needs. */
+    MOE_OP_PLAN_SORTED,
     MOE_OP_COUNT
 } moe_op_code;
 
@@ -75,21 +77,25 @@ typedef struct moe_routing {
 typedef struct moe_route_args {
     moe_op op;
     moe_routing routing;
-    moe_tensor logits;  /* [T,E] */
-    moe_tensor bias;    /* [E] f32 ? */
-    moe_tensor ids;     /* out [T,K] int */
-    moe_tensor weights; /* out [T,K] f32 */
+    moe_tensor logits;       /* [T,E] */
+    moe_tensor bias;         /* [E] f32 ? */
+    moe_tensor ids;          /* out [T,K] int */
+    moe_tensor weights;      /* out [T,K] f32 */
+    moe_tensor slot_numbers; /* out [T,K] i32 ? k*T + t, as some callers number slots */
 } moe_route_args;
 
-/* dlogits = add + the gradient of route's weights. Ids may repeat; -1 and E add nothing. */
+/* dlogits = add + the gradient of route's weights. Ids may repeat; -1 and E add nothing. For a
+ * renormalized softmax the weights can stand in for the logits, which then need not be kept. That
+ * neglects the 1e-20, which counts only if a bias, groups or a replay chose no likely expert. */
 typedef struct moe_route_grad_args {
     moe_op op;
     moe_routing routing;
-    moe_tensor logits;   /* [T,E] */
+    moe_tensor logits;   /* [T,E] ? */
     moe_tensor ids;      /* [T,K] int */
     moe_tensor dweights; /* [T,K] f32 */
     moe_tensor add;      /* [T,E] f32 ? */
     moe_tensor dlogits;  /* out [T,E], of any float dtype */
+    moe_tensor weights;  /* [T,K] f32 ? read only if the logits are absent */
 } moe_route_grad_args;
 
 /* ---- Plans ---- */
@@ -107,15 +113,21 @@ typedef struct moe_maps {
 
 /* A stable counting sort of slots by local expert. Ids -1 and E get no row, nor does an expert
  * that expert_map sends to -1. Tokens that are out of range get none either; they, and tokens out
- * of order, raise the index fault. */
+ * of order, raise the index fault.
+ *
+ * With keep_unrouted, in a packed plan of ids [T,K], slots with no local expert follow from row
+ * offsets[L] on, sorted by id. Any id out of range sorts as 0 and is no fault. Only row_of_slot
+ * lists those rows: the other maps keep what they held there. */
 typedef struct moe_plan_args {
     moe_op op;
-    int32_t align;         /* round each expert's rows up to a multiple of this; 0 means 1 */
-    int32_t capacity;      /* or give each exactly this many rows, for its earliest slots */
-    moe_tensor ids;        /* [T,K] int, or [S] with tokens */
-    moe_tensor tokens;     /* [S] int ? ascending: each slot's token */
-    moe_tensor expert_map; /* [E] int ? each expert's local number; without it E = L */
-    moe_maps maps;         /* out; counts ? slot_of_row ? token_of_row ? R >= moe_plan_rows */
+    int32_t align;           /* round each expert's rows up to a multiple of this; 0 means 1 */
+    int32_t capacity;        /* or give each exactly this many rows, for its earliest slots */
+    moe_tensor ids;          /* [T,K] int, or [S] with tokens */
+    moe_tensor tokens;       /* [S] int ? ascending: each slot's token */
+    moe_tensor expert_map;   /* [E] int ? each expert's local number; without it E = L */
+    moe_maps maps;           /* out; counts ? slot_of_row ? token_of_row ? R >= moe_plan_rows */
+    moe_tensor offsets_copy; /* out [L+1] int ? */
+    int32_t keep_unrouted;
 } moe_plan_args;
 
 /* The rows that a plan needs for the worst routing. */
@@ -137,6 +149,22 @@ typedef struct moe_plan_chunks_args {
     moe_tensor source;      /* out [N] i32: where each destination row comes from */
 } moe_plan_chunks_args;
 
+/* The maps of a sort that is already done. Expert e has the slots from order[ends[e-1]] up to
+ * order[ends[e]]. They fill its rows in that order, and those that do not fit get none. Its rows
+ * run from row_ends[e-1] up to row_ends[e], or else there are `capacity` of them. Without ends, row
+ * r has slot order[r]. A slot that gets two rows, and ends that descend, raise the index fault and
+ * leave the maps unspecified. */
+typedef struct moe_plan_sorted_args {
+    moe_op op;
+    int32_t capacity;
+    moe_tensor order;        /* [S] int */
+    moe_tensor ends;         /* [L] int ? */
+    moe_tensor row_ends;     /* [L] int ? */
+    moe_tensor row_of_slot;  /* out [T,K] i32 */
+    moe_tensor slot_of_row;  /* out [R] i32 ? of the first R rows, for any R */
+    moe_tensor token_of_row; /* out [R] i32 ? likewise */
+} moe_plan_sorted_args;
+
 /* ---- Row movement ---- */
 
 /* out[r] = src[index[r]] * weight, or zeros where there is no source. Without weights it copies the
@@ -151,6 +179,7 @@ typedef struct moe_gather_args {
     moe_tensor slot_offsets; /* [T+1] i32 ? */
     moe_tensor out;          /* out [R,H] */
     moe_tensor offsets;      /* [L+1] i32 ? a row outside offsets[0]..offsets[L] gives zeros */
+    moe_tensor row_count;    /* [1] int ? rows from this one on are left as they are */
 } moe_gather_args;
 
 /* out[t] = add[t] + the sum, in slot order, of weights[s] * src[row_of_slot[s]]. The weight of a
@@ -164,6 +193,7 @@ typedef struct moe_combine_args {
     moe_tensor add;          /* [T,H] ? may be out itself */
     moe_tensor out;          /* out [T,H] */
     moe_tensor offsets;      /* [L+1] i32 ? a row outside offsets[0]..offsets[L] is out of range */
+    moe_tensor row_count;    /* [1] int ? rows from this one on count as -1 */
 } moe_combine_args;
 
 /* dweights[s] = dot(src[row_of_slot[s]], dout[t]), or 0 for a slot with no row. */
@@ -301,6 +331,7 @@ typedef struct moe_router_grad_args {
     moe_tensor dx;                     /* out [T,H] ? */
     moe_tensor drouter;                /* out [E,H] ? like x or f32 */
     moe_tensor drouter_bias;           /* out [E] ? like x or f32 */
+    moe_tensor weights;                /* [T,K] f32 ? in place of the logits, as in route_grad */
 } moe_router_grad_args;
 
 /* The experts' parameters. Their gradients have the same shapes; each is ?, and like x or f32. */
@@ -365,7 +396,7 @@ typedef struct moe_layer_grad_args {
     int32_t accumulate; /* add to drouter, drouter_bias and dparams */
     moe_tensor x, router;
     moe_params params;
-    moe_tensor logits, ids, weights;
+    moe_tensor logits, ids, weights; /* logits ? as in route_grad */
     moe_maps maps;
     moe_tensor h;
     moe_tensor dout;                      /* [T,H] */
@@ -397,6 +428,7 @@ typedef union moe_any_args {
     moe_experts_grad_args experts_grad;
     moe_layer_args layer;
     moe_layer_grad_args layer_grad;
+    moe_plan_sorted_args plan_sorted;
 } moe_any_args;
 
 #endif

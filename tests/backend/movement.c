@@ -41,6 +41,25 @@ START_TEST(gather_gives_zeros_where_there_is_no_slot) {
 }
 END_TEST
 
+START_TEST(rows_past_a_row_count_are_neither_written_nor_read) {
+    moe_gather_args gather = {
+        OP(GATHER),
+        .src = FILL(rows_of(_i, 2), 1, 3),
+        .index = VECTOR(MOE_I32, 1, 0, 77, 1),
+        .row_of_slot = FILL(matrix(MOE_I32, 2, 2), 1, 2, 3, 0),
+        .out = FILL(rows_of(_i, 4), 9),
+        .row_count = VECTOR(MOE_I64, 2),
+    };
+    while (next_kernel(&gather.op, MOE_OK))
+        EXPECT(gather.out, 3, 1, 9, 9);
+
+    moe_combine_args combine = {OP(COMBINE), .src = gather.out, .row_of_slot = gather.row_of_slot,
+                                .out = rows_of(_i, 2), .row_count = gather.row_count};
+    while (next_kernel(&combine.op, MOE_OK))
+        EXPECT(combine.out, 1, 3);
+}
+END_TEST
+
 START_TEST(gather_follows_the_index_whatever_the_inverse_says) {
     enum { TOKENS = 48, TOP_K = 3, ROWS = TOKENS * TOP_K };
     const int64_t width = (_i < 2 ? 64 : 512) + _i % 2;
@@ -214,6 +233,7 @@ Suite *movement_suite(void) {
     Suite *suite = suite_create("movement");
     add_loop(suite, gather_gives_zeros_where_there_is_no_source, 2 * COUNT(forms));
     add_loop(suite, gather_gives_zeros_where_there_is_no_slot, 2 * COUNT(forms));
+    add_loop(suite, rows_past_a_row_count_are_neither_written_nor_read, COUNT(forms));
     add_loop(suite, gather_follows_the_index_whatever_the_inverse_says, 4);
     add_loop(suite, gather_copies_bytes_of_any_width_and_alignment, 2 * COUNT(widths));
     add_loop(suite, a_slot_without_a_row_adds_nothing_and_takes_no_gradient, 2 * COUNT(forms));

@@ -1,4 +1,4 @@
-/* plan and plan_chunks. */
+/* plan, plan_sorted and plan_chunks. */
 #include "suite.h"
 
 static moe_plan_args plan(moe_tensor ids, int64_t tokens, int64_t experts, int32_t align,
@@ -48,6 +48,28 @@ START_TEST(an_expert_map_renumbers_and_drops) {
         EXPECT(args.maps.offsets, 0, 1, 2);
         EXPECT(args.maps.row_of_slot, -1, 1, -1, -1, 0, -1);
     }
+}
+END_TEST
+
+START_TEST(unrouted_slots_can_follow_the_others) {
+    moe_plan_args args =
+        plan(FILL(matrix(MOE_I64, 3, 2), 2, 0, -7, 3, 1, 0x1p32), 3, _i ? 2 : 4, 0, 0);
+    args.keep_unrouted = 1;
+    args.offsets_copy = like(args.maps.offsets, MOE_I64);
+    args.maps.token_of_row = (moe_tensor){0};
+    args.maps.slot_of_row = FILL(args.maps.slot_of_row, 9);
+    if (_i)
+        args.expert_map = VECTOR(MOE_I32, 1, -1, -1, 0);
+    while (next_kernel(&args.op, MOE_OK))
+        if (_i) {
+            EXPECT(args.offsets_copy, 0, 1, 2);
+            EXPECT(args.maps.row_of_slot, 5, 1, 2, 0, 4, 3);
+            EXPECT(args.maps.slot_of_row, 3, 1, 9, 9, 9, 9);
+        } else {
+            EXPECT(args.offsets_copy, 0, 1, 2, 3, 4);
+            EXPECT(args.maps.row_of_slot, 2, 0, 4, 3, 1, 5);
+            EXPECT(args.maps.slot_of_row, 1, 4, 0, 3, 9, 9);
+        }
 }
 END_TEST
 
@@ -166,6 +188,45 @@ START_TEST(so_is_a_plan_of_many_tokens_or_experts) {
 }
 END_TEST
 
+static moe_plan_sorted_args sorted(moe_tensor order, int64_t rows) {
+    return (moe_plan_sorted_args){
+        OP(PLAN_SORTED), .order = order, .row_of_slot = matrix(MOE_I32, 2, 2),
+        .slot_of_row = vector(MOE_I32, rows), .token_of_row = vector(MOE_I32, rows)};
+}
+
+START_TEST(a_finished_sort_gives_packed_padded_and_binned_maps) {
+    moe_plan_sorted_args args = sorted(VECTOR(MOE_I64, 2, 3, 0, 1), 5);
+    while (next_kernel(&args.op, MOE_OK)) {
+        EXPECT(args.row_of_slot, 2, 3, 0, 1);
+        EXPECT(args.token_of_row, 1, 1, 0, 0, -1);
+    }
+    args.ends = VECTOR(MOE_I32, 1, 1, 4);
+    args.row_ends = VECTOR(MOE_I64, 3, 3, 6);
+    while (next_kernel(&args.op, MOE_OK)) {
+        EXPECT(args.row_of_slot, 4, 5, 0, 3);
+        EXPECT(args.slot_of_row, 2, -1, -1, 3, 0);
+    }
+    args.row_ends = (moe_tensor){0};
+    args.capacity = 2;
+    while (next_kernel(&args.op, MOE_OK)) {
+        EXPECT(args.row_of_slot, 5, -1, 0, 4);
+        EXPECT(args.slot_of_row, 2, -1, -1, -1, 3);
+    }
+}
+END_TEST
+
+START_TEST(a_wrong_sort_is_reported) {
+    moe_plan_sorted_args args = sorted(VECTOR(MOE_I64, 2, 0x1p32, 0, 1), 4);
+    while (next_kernel(&args.op, MOE_INDEX_FAULT))
+        EXPECT(args.row_of_slot, 2, 3, 0, -1);
+    args.order = VECTOR(MOE_I32, 2, 3, 0, 1);
+    args.ends = VECTOR(MOE_I32, 4, 4, 4);
+    args.row_ends = VECTOR(MOE_I32, 4, 5, 3);
+    while (next_kernel(&args.op, MOE_INDEX_FAULT))
+        EXPECT(args.row_of_slot, 2, 3, 0, 1);
+}
+END_TEST
+
 static moe_plan_chunks_args chunks(moe_tensor sizes, moe_tensor order, int64_t rows) {
     return (moe_plan_chunks_args){OP(PLAN_CHUNKS), .sizes = sizes, .order = order,
                                   .destination = vector(MOE_I32, rows),
@@ -225,6 +286,9 @@ Suite *plans_suite(void) {
     add_loop(suite, no_tokens_still_write_the_offsets, 2);
     add_loop(suite, a_plan_is_a_stable_sort, 36);
     add_tagged_test(suite, so_is_a_plan_of_many_tokens_or_experts, 2, "long");
+    add_loop(suite, unrouted_slots_can_follow_the_others, 2);
+    add_test(suite, a_finished_sort_gives_packed_padded_and_binned_maps);
+    add_test(suite, a_wrong_sort_is_reported);
     add_test(suite, chunks_move_and_the_tail_stays);
     add_loop(suite, bad_chunks_give_empty_maps_and_a_fault, COUNT(bad_chunks));
     add_tagged_test(suite, row_numbers_stay_exact_past_the_precision_of_f32, 1, "long");

@@ -188,6 +188,28 @@ START_TEST(the_gradient_counts_repeats_and_skips_missing_routes) {
 }
 END_TEST
 
+START_TEST(weights_can_stand_in_for_the_logits) {
+    moe_route_grad_args args = {
+        OP(ROUTE_GRAD),
+        .routing = {.top_k = 2, .renormalize = 1, .scale = 2},
+        .ids = FILL(matrix(MOE_I32, 1, 2), 3, 1),
+        .weights = FILL(matrix(MOE_F32, 1, 2), 1.5, 0.5),
+        .dweights = FILL(matrix(MOE_F32, 1, 2), 9, 1),
+        .dlogits = matrix(MOE_F32, 1, 4),
+    };
+    while (next_kernel(&args.op, MOE_OK))
+        EXPECT_ROUNDED(args.dlogits, 0, -3, 0, 3);
+}
+END_TEST
+
+START_TEST(slots_can_be_numbered_down_the_columns) {
+    moe_route_args args = route(FILL(matrix(MOE_F32, 3, 4), 0), (moe_routing){.top_k = 2});
+    args.slot_numbers = matrix(MOE_I32, 3, 2);
+    while (next_kernel(&args.op, MOE_OK))
+        EXPECT(args.slot_numbers, 0, 3, 1, 4, 2, 5);
+}
+END_TEST
+
 START_TEST(the_gradient_of_a_vanishing_score_is_finite) {
     moe_route_grad_args args = {
         OP(ROUTE_GRAD),
@@ -214,6 +236,8 @@ Suite *routing_suite(void) {
     add_loop(suite, each_option_changes_the_answer, COUNT(options));
     add_loop(suite, the_gap_between_rows_is_never_chosen, COUNT(forms));
     add_test(suite, every_lane_can_win);
+    add_test(suite, weights_can_stand_in_for_the_logits);
+    add_test(suite, slots_can_be_numbered_down_the_columns);
     add_loop(suite, any_number_of_experts_works, COUNT(sizes));
     add_tagged_test(suite, more_tokens_than_a_grid_axis_holds, 1, "long");
     add_loop(suite, replay_weighs_the_given_ids, 2);

@@ -87,6 +87,9 @@ START_TEST(plans) {
     compare((moe_any_args){.plan_chunks = {OP(PLAN_CHUNKS), VECTOR(MOE_I32, 40, 0, 27),
                                            VECTOR(MOE_I64, 2, 0, 1), vector(MOE_I32, 70),
                                            vector(MOE_I32, 70)}});
+    compare((moe_any_args){
+        .plan_sorted = {OP(PLAN_SORTED), 2, VECTOR(MOE_I32, 2, 3, 0, 1), VECTOR(MOE_I32, 1, 4),
+                        .row_of_slot = matrix(MOE_I32, 2, 2), .token_of_row = vector(MOE_I32, 4)}});
 }
 
 START_TEST(ragged_rows_there_and_back) {

@@ -15,6 +15,10 @@ static void set_options(const test_case *spec, moe_any_args *args) {
     case MOE_OP_PLAN:
         args->plan.align = spec->align;
         args->plan.capacity = spec->capacity;
+        args->plan.keep_unrouted = spec->keep_unrouted;
+        break;
+    case MOE_OP_PLAN_SORTED:
+        args->plan_sorted.capacity = spec->capacity;
         break;
     case MOE_OP_MATMUL:
         args->matmul.skip_unowned = spec->skip_unowned;
@@ -106,8 +110,9 @@ static int64_t axis_length(const call *of, char axis) {
                                spec->experts,
                                spec->local_experts,
                                spec->local_experts + 1,
-                               spec->routing.top_k};
-    static const char letters[] = "TtSRHIWELlK";
+                               spec->routing.top_k,
+                               1};
+    static const char letters[] = "TtSRHIWELlKU";
     return lengths[strchr(letters, axis) - letters];
 }
 

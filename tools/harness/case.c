@@ -5,7 +5,9 @@
 
 /* What a bare case gives of the optional operands: the call as the layer makes it in training. */
 static const char *const usual_operands[MOE_OP_COUNT] = {
+    [MOE_OP_ROUTE_GRAD] = "+logits",
     [MOE_OP_PLAN] = "+maps",
+    [MOE_OP_PLAN_SORTED] = "+slot_of_row +token_of_row",
     [MOE_OP_GATHER] = "+index +row_of_slot",
     [MOE_OP_COMBINE] = "+weights",
     [MOE_OP_MATMUL] = "+index +offsets",
@@ -14,11 +16,11 @@ static const char *const usual_operands[MOE_OP_COUNT] = {
     [MOE_OP_MATMUL_ACT] = "+index +offsets +h",
     [MOE_OP_MATMUL_ACT_GRAD] = "+index +offsets +scale +scaled_a +dscale",
     [MOE_OP_ROUTER] = "+x +router +maps",
-    [MOE_OP_ROUTER_GRAD] = "+dx +drouter",
+    [MOE_OP_ROUTER_GRAD] = "+logits +dx +drouter",
     [MOE_OP_EXPERTS] = "+ids +weights +maps +h",
     [MOE_OP_EXPERTS_GRAD] = "+weights +maps +dx +dweights +dparams",
     [MOE_OP_LAYER] = "+logits +ids +weights +maps +h",
-    [MOE_OP_LAYER_GRAD] = "+maps +dx +drouter +dparams",
+    [MOE_OP_LAYER_GRAD] = "+logits +maps +dx +drouter +dparams",
 };
 
 /* An option is one of `choices`, a whole number up to `high` or, with neither, a float. */
@@ -62,6 +64,7 @@ static const option options[] = {
     {"limit", AT(activation.limit)},
     {"align", AT(align), .high = INT32_MAX},
     {"capacity", AT(capacity), .high = INT32_MAX},
+    {"keep_unrouted", AT(keep_unrouted), .high = 1},
     {"accumulate", AT(accumulate), .high = 1},
     {"skip_unowned", AT(skip_unowned), .high = 1},
     {"routing", AT(pattern), .choices = {"uniform", "skewed", "hot"}},
@@ -242,6 +245,8 @@ static bool complete(test_case *spec) {
               plans && (case_has(spec, "expert_map") || spec->local_experts < spec->experts));
     case_give(spec, "tokens", spec->ragged && plans);
     case_give(spec, "slot_offsets", spec->ragged && case_has(spec, "row_of_slot"));
+    case_give(spec, "ends", spec->align || spec->capacity);
+    case_give(spec, "row_ends", spec->align);
     case_give(spec, "dparams.b1", case_has(spec, "dparams.b1") && case_has(spec, "params.b1"));
     case_give(spec, "dparams.b2", case_has(spec, "dparams.b2") && case_has(spec, "params.b2"));
     return true;

@@ -25,7 +25,7 @@ typedef struct test_case {
     int32_t in_place;   /* combine's add is its out */
     moe_routing routing;
     moe_activation activation;
-    int32_t align, capacity, accumulate, skip_unowned;
+    int32_t align, capacity, accumulate, skip_unowned, keep_unrouted;
 
     int32_t pattern;
     const double *loads;        /* [E] or NULL: relative loads, in place of the pattern */

@@ -26,14 +26,22 @@ static void fill_indices(const call *of, const operand *which, const moe_tensor 
                          rng *random) {
     const int64_t count = moe_elements(tensor);
     const int32_t *array = routing_array(&of->plan, which->info);
-    int32_t *order = NULL;
+    int32_t *made = allocate((size_t)count, sizeof *made);
     if (is_named(which, "order")) {
-        array = order = allocate((size_t)count, sizeof *order);
-        rng_permutation(random, order, count);
+        rng_permutation(random, made, count);
+        array = made;
+    } else if (is_named(which, "ends")) {
+        for (int64_t i = 0; i < count; i++)
+            made[i] = of->plan.counts[i] + (i > 0 ? made[i - 1] : 0);
+        array = made;
+    } else if (is_named(which, "row_ends")) {
+        array = of->plan.offsets + 1;
+    } else if (is_named(which, "row_count")) {
+        array = of->plan.offsets + (of->spec.local_experts + 1) / 2;
     }
     for (int64_t i = 0; i < count; i++)
         store_flat(tensor, i, array ? array[i] : (double)(int32_t)rng_bits(random));
-    free(order);
+    free(made);
 }
 
 static void fill_odd_logits(const call *of, const moe_tensor *logits, rng *random) {
@@ -197,7 +205,7 @@ bool fill_inputs(const call *of, char *image) {
             spoil(of, each, &tensor);
         }
     }
-    if (of->spec.code == MOE_OP_LAYER_GRAD) {
+    if (of->spec.code == MOE_OP_LAYER_GRAD && case_has(&of->spec, "logits")) {
         const moe_any_args args = call_args(of, moe_pointer(image));
         return weigh_slots(of, &args.layer_grad.logits, &args.layer_grad.ids,
                            &args.layer_grad.weights);

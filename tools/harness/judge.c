@@ -39,6 +39,8 @@ static bool is_defined(const comparison *task, int64_t row) {
     const test_case *spec = &task->of->spec;
     if (task->which->axes[0] != 'R' || (row >= task->first_owned && row < task->end_owned))
         return true;
+    if (case_has(spec, "row_count"))
+        return false;
     if (spec->code == MOE_OP_MATMUL)
         return !spec->skip_unowned;
     return task->which->axes[1] != 'I' && task->which->axes[1] != 'W';
@@ -202,6 +204,9 @@ static bool compare(const call *of, const operand *which, const char *got, const
         task.first_owned = (int64_t)load_value(&offsets, 0, 0);
         task.end_owned = (int64_t)load_value(&offsets, offsets.shape[0] - 1, 0);
     }
+    const moe_tensor row_count = view(call_operand(of, "row_count"), expected);
+    if (moe_present(&row_count))
+        task.end_owned = (int64_t)load_value(&row_count, 0, 0);
     if (memcmp(moe_address(task.got.mem), moe_address(task.expected.mem),
                (size_t)extent_bytes(&task.got)) == 0)
         return true;

@@ -38,7 +38,7 @@ bool find_near_ties(const call *of, const char *image, bool *marked) {
         with_memory(logits),
         view(call_operand(of, "bias"), image),
         with_memory(ids),
-        with_memory(moe_matrix(none, MOE_F32, ids.shape[0], ids.shape[1]))};
+        .weights = with_memory(moe_matrix(none, MOE_F32, ids.shape[0], ids.shape[1]))};
     const float *plain = logits.mem.handle;
     float *nudged = route.logits.mem.handle;
     bool ok = compute_logits(of, image, &logits);

@@ -7,7 +7,8 @@
 /* KIND_COUNT if there is none. */
 static enum kind kind_of(const test_case *spec) {
     const bool mapped = case_has(spec, "expert_map");
-    if (spec->bad || spec->values > VALUES_TIES || spec->routing.replay)
+    if (spec->bad || spec->values > VALUES_TIES || spec->routing.replay ||
+        case_has(spec, "row_count"))
         return KIND_COUNT;
     switch (spec->code) {
     case MOE_OP_ROUTE:

@@ -265,7 +265,7 @@ bool verify_samples(const resident *on) {
     const test_case *spec = &on->of->spec;
     if (!verify_maps(on))
         return false;
-    if (spec->code == MOE_OP_PLAN_CHUNKS)
+    if (spec->code == MOE_OP_PLAN_CHUNKS || spec->code == MOE_OP_PLAN_SORTED)
         return verify_tokens(on, 0, spec->tokens) == PASSED;
 
     bool per_token = false;

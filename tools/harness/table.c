@@ -20,6 +20,8 @@
                      "|E=1025 K=2|E=2305 K=33|E=40 K=33|E=32 K=32}"
 #define SLOTS " {||unrouted=30|repeats=1|routing=skewed|routing=hot|L=2}"
 #define ROWS " {||align=8|align=128|capacity=5}"
+#define KEPT INTS " keep_unrouted=1 +offsets_copy -slot_of_row -token_of_row unrouted=10 {|L=2}"
+#define FROM_WEIGHTS " -logits +weights renormalize=1 {|scale=2.5}"
 
 #define FUNCTIONS " activation={silu|silu|gelu|gelu_tanh|relu|relu2}"
 #define GATED " gate_layout={concatenated|interleaved} {" FUNCTIONS " {||limit=1|beta=0.5}|" \
@@ -74,6 +76,14 @@ const family small_families[] = {
     {6, "plan" INTS " T=50 E={1|9} K=3 {bad=index|bad=index L=1|ragged=1 bad=order}"},
     {10, "plan_chunks" INTS " T={1|21|700} E={1|7|300} {|unrouted=20|routing=skewed}"},
     {4, "plan_chunks" INTS " T=40 E=7 bad={index|order}"},
+    {10, "plan_sorted" INTS " T={0|1|7|300}" FEW_EXPERTS SLOTS ROWS " {||-slot_of_row|-token_of_row}"},
+    {2, "plan_sorted" INTS " T=50 E=9 K=3 bad={index|order}"},
+    {4, "route +slot_numbers T={5|33} {E=128 K=8|E=33 K=5|E=256 K=8|E=40 K=33}"},
+    {4, "route_grad T={1|33}" FROM_WEIGHTS " {" FEW_EXPERTS "|" MANY_EXPERTS "} {|+add} {|unrouted=30}"},
+    {4, "{router_grad|layer_grad} dtype={bf16|f32} T=9 H=64 I=32 E=8" FROM_WEIGHTS " {|+dlogits}"},
+    {6, "plan T={7|300}" FEW_EXPERTS KEPT},
+    {2, "plan +offsets_copy" INTS " T=70 E=9 K=3 {|align=8}"},
+    {6, "{gather|combine} +row_count" INTS " T=19 K=3 E=5 H={5|64|136}"},
     {20, "gather dtype={bf16|f16|f32|u8|i64} T={1|19} K={1|3} E=5 H={1|5|8|64|136} {|-row_of_slot}"
          SLOTS ROWS " {|||ragged=1}" ODD_LAYOUT},
     {12, "gather" FLOATS " T=19 K=3 E=5 H={1|5|64|136} +weights {+slot_of_row|+slot_of_row"
@@ -185,6 +195,9 @@ const family large_families[] = {
     {36, "plan" INTS " T={16|128|129|512|513|1024|2049|4096|8200}"
          " {" FEW_EXPERTS "|" MANY_EXPERTS "}" SLOTS ROWS " {|||ragged=1}"},
     {4, "plan {T=70000 E=8 K=2|T=32768 E=128 K=8|T=65536 E=1 K=1|T=3000 E=65536 K=2} {|align=128}"},
+    {4, "plan T={4096|20000} {E=128 K=8|E=512 K=10}" KEPT},
+    {3, "plan_sorted T=9000 E=128 K=8 {|align=128|capacity=500}"},
+    {2, "{gather|combine} +row_count T=1100 H=2048 E=8 K=2"},
     {4, "plan_chunks" INTS " T={5000|70000} E={2|64|1025|5000} {|unrouted=10}"},
     {24, "router" HALVES INTS " T={1|16|17|64|129|600} H={64|264} {" FEW_EXPERTS "|" FEW_EXPERTS "|"
          MANY_EXPERTS "|" GROUPS "}" SCORES " {||+router_bias|+bias|-x -router|L=2}"},
@@ -209,6 +222,7 @@ const family random_families[] = {
     {2, "route_grad" FLOATS INTS ANY_ROUTER SCORES ODD_LAYOUT " {|+add} {|wide=1} {|repeats=1}"},
     {3, "plan" INTS " T={{0..40}|{40..5000}} E={{2..40}|{40..3000}} K={1..12}" SLOTS
         " {|align={2..200}|capacity={1..50}} {||ragged=1} {|shift=1}"},
+    {1, "plan_sorted" INTS ANY_SLOTS " {|align={1..200}|capacity={1..50}}"},
     {1, "plan_chunks" INTS " T={0..3000} E={1..400} unrouted={0..30}"},
     {6, "{gather {|-row_of_slot|+weights +slot_of_row}|combine {|-weights|+add|+add in_place=1}"
         "|combine_wgrad}" FLOATS ANY_SLOTS ROWS " {||ragged=1} {H={1..300}" ODD_LAYOUT

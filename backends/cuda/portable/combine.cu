@@ -10,10 +10,13 @@ template <int N>
 constexpr int COUNT = N > 1 ? 2 : 8;
 
 template <class T, int N>
-__global__ void __launch_bounds__(TILE_THREADS, 3) combine(Combine<T> call, Tiling tiling) {
+__global__ void __launch_bounds__(TILE_THREADS, 3)
+    combine(Combine<T> call, AnyInts row_count, Tiling tiling) {
     await_earlier_kernels();
-    tiling.for_each_piece(
-        [&](int token, Piece piece) { combine_piece<N, COUNT<N>, BATCH>(call, token, piece); });
+    const int last_row = last_counted_row(row_count);
+    tiling.for_each_piece([&](int token, Piece piece) {
+        combine_piece<N, COUNT<N>, BATCH>(call, token, piece, last_row);
+    });
 }
 
 template <class T, int N>
@@ -21,7 +24,7 @@ struct Job {
     static moe_status run(const moe_launch *launch, const moe_combine_args &args) {
         const Tiling tiling(args.out.shape[0], args.out.shape[1] / N, COUNT<N>);
         return enqueue(launch, combine<T, N>, tiling.grid(), TILE_THREADS, 0,
-                       combine_of<T>(args, device_of(launch)), tiling);
+                       combine_of<T>(args, device_of(launch)), ints_of(args.row_count), tiling);
     }
 };
 

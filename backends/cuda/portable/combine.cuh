@@ -23,9 +23,11 @@ Combine<T> combine_of(const moe_combine_args &args, const gpu_device &device) {
             int(args.out.shape[1]),       device.fault};
 }
 
-/* One thread sums COUNT vectors of N elements, with the loads of BATCH slots in flight. */
+/* One thread sums COUNT vectors of N elements, with the loads of BATCH slots in flight. Rows past
+ * `last_row` count as none. */
 template <int N, int COUNT, int BATCH, class T>
-DEVICE void combine_piece(const Combine<T> &call, int token, Piece piece) {
+DEVICE void combine_piece(const Combine<T> &call, int token, Piece piece,
+                          int last_row = INT32_MAX) {
     const Span owned = call.map.slots_of(token, call.fault);
     const Span bounds = call.rows.bounds(call.fault);
     float sums[COUNT * N] = {};
@@ -48,7 +50,7 @@ DEVICE void combine_piece(const Combine<T> &call, int token, Piece piece) {
         Held<T, N, COUNT> terms[BATCH];
 #pragma unroll
         for (int k = 0; k < BATCH; k++) {
-            const int row = checked_within(rows[k], bounds, call.fault);
+            const int row = checked_within(rows[k] > last_row ? -1 : rows[k], bounds, call.fault);
             weights[k] = row < 0 ? 0.0f : weights[k];
             terms[k].load(call.src[most(row, 0)], piece, row >= 0);
         }

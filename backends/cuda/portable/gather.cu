@@ -21,7 +21,10 @@ struct Gather {
     SlotMap inverse;
     OwnedRows owned_rows;
     int tokens, slots, rows;
+    AnyInts row_count;
     uint32_t *fault;
+
+    DEVICE void count_rows() { rows = least(rows - 1, last_counted_row(row_count)) + 1; }
 
     DEVICE Source source_of(int row) const {
         const int entry = index ? index[row] : row;
@@ -90,8 +93,10 @@ DEVICE void copy_row(const Gather &call, int row, Source source, Piece piece) {
 template <class T, int N>
 __global__ void __launch_bounds__(TILE_THREADS) gather_by_row(Gather call, Tiling tiling) {
     await_earlier_kernels();
+    call.count_rows();
     const auto copy = [&](int row, Piece piece) {
-        copy_row<T, N, false>(call, row, call.source_of(row), piece);
+        if (row < call.rows)
+            copy_row<T, N, false>(call, row, call.source_of(row), piece);
     };
     if (tiling.lanes() >= WARP)
         tiling.for_each_warp_piece(copy);
@@ -141,6 +146,7 @@ template <class T, int N>
 __global__ void __launch_bounds__(TILE_THREADS)
     gather_by_token(Gather call, Tiling tiling, int rows_per_task) {
     await_earlier_kernels();
+    call.count_rows();
     tiling.for_each_warp_piece([&](int task, Piece piece) {
         if (task < call.tokens)
             spread_token<T, N>(call, task, piece);
@@ -172,6 +178,7 @@ struct Job {
                              int(args.src.shape[0]),
                              int(slots),
                              int(args.out.shape[0]),
+                             ints_of(args.row_count),
                              device_of(launch).fault};
         const int64_t vectors = row_bytes(args) / int64_t(sizeof(T) * N);
         if (!by_token) {

@@ -11,7 +11,7 @@ extern "C" {
 
 /* No kernel is const: HIP's compiler would copy it to the device, where it does not link. */
 extern moe_kernel portable_route_sorted, portable_route_warp, portable_route_grad, portable_router;
-extern moe_kernel portable_plan, portable_plan_chunks;
+extern moe_kernel portable_plan, portable_plan_chunks, portable_plan_sorted;
 extern moe_kernel portable_gather_by_token, portable_gather_by_row;
 extern moe_kernel portable_combine, portable_combine_wgrad, portable_act, portable_act_grad;
 
@@ -19,6 +19,7 @@ extern moe_kernel portable_combine, portable_combine_wgrad, portable_act, portab
 #define PORTABLE_ROUTE_GRAD &portable_route_grad,
 #define PORTABLE_PLAN &portable_plan,
 #define PORTABLE_PLAN_CHUNKS &portable_plan_chunks,
+#define PORTABLE_PLAN_SORTED &portable_plan_sorted,
 #define PORTABLE_GATHER &portable_gather_by_row, &portable_gather_by_token,
 #define PORTABLE_COMBINE &portable_combine,
 #define PORTABLE_COMBINE_WGRAD &portable_combine_wgrad,
@@ -50,6 +51,7 @@ extern moe_kernel portable_matmul_act_tensor, portable_matmul_act_grad_tensor;
     [MOE_OP_ROUTE] = GPU_SLOT(PORTABLE_ROUTE),                                                     \
     [MOE_OP_ROUTE_GRAD] = GPU_SLOT(PORTABLE_ROUTE_GRAD), [MOE_OP_PLAN] = GPU_SLOT(PORTABLE_PLAN),  \
     [MOE_OP_PLAN_CHUNKS] = GPU_SLOT(PORTABLE_PLAN_CHUNKS),                                         \
+    [MOE_OP_PLAN_SORTED] = GPU_SLOT(PORTABLE_PLAN_SORTED),                                         \
     [MOE_OP_GATHER] = GPU_SLOT(PORTABLE_GATHER), [MOE_OP_COMBINE] = GPU_SLOT(PORTABLE_COMBINE),    \
     [MOE_OP_COMBINE_WGRAD] = GPU_SLOT(PORTABLE_COMBINE_WGRAD),                                     \
     [MOE_OP_ACT] = GPU_SLOT(PORTABLE_ACT), [MOE_OP_ACT_GRAD] = GPU_SLOT(PORTABLE_ACT_GRAD)

@@ -12,6 +12,7 @@
 struct Plan {
     SlotSource source;
     int32_t *counts, *offsets, *row_of_slot, *slot_of_row, *token_of_row, *slot_offsets;
+    AnyInts offsets_copy;
     int slots, top_k, rows, align, capacity;
     int slots_per_block;
     int32_t *table; /* [blocks][L], or null for a block that is alone and has one tile */
@@ -49,6 +50,14 @@ struct Plan {
         return capacity == 0 || row < uint32_t(expert + 1) * capacity;
     }
 
+    DEVICE void set_offset(int expert, int row) const {
+        if (expert > source.owners)
+            return;
+        offsets[expert] = row;
+        if (offsets_copy.data)
+            offsets_copy.set(expert, row);
+    }
+
     DEVICE void set_row(uint32_t row, int slot, int token) const {
         if (slot_of_row)
             slot_of_row[row] = slot;
@@ -63,16 +72,20 @@ inline Plan plan_of(const moe_plan_args &args, const gpu_device &device) {
     const int64_t local_experts = maps.offsets.shape[0] - 1;
     const int64_t experts =
         moe_present(&args.expert_map) ? args.expert_map.shape[0] : local_experts;
+    const int64_t strays = !args.keep_unrouted             ? 0
+                           : moe_present(&args.expert_map) ? most(experts, 1)
+                                                           : 1;
     const auto slots = int(moe_elements(&args.ids));
     return {{ints_of(args.ids), ints_of(args.tokens), ints_of(args.expert_map),
-             int(moe_elements(&maps.slot_offsets) - 1), int(experts), int(local_experts),
-             device.fault},
+             int(moe_elements(&maps.slot_offsets) - 1), int(experts), int(local_experts + strays),
+             int(local_experts), device.fault},
             data_of<int32_t>(maps.counts),
             data_of<int32_t>(maps.offsets),
             data_of<int32_t>(maps.row_of_slot),
             data_of<int32_t>(maps.slot_of_row),
             data_of<int32_t>(maps.token_of_row),
             data_of<int32_t>(maps.slot_offsets),
+            ints_of(args.offsets_copy),
             slots,
             int(args.ids.shape[1]),
             int(most(moe_elements(&maps.slot_of_row), moe_elements(&maps.token_of_row))),
@@ -154,9 +167,10 @@ DEVICE uint32_t lay_out(const Plan &plan, Window window, Scan<int> slots, Scan<i
         plan.packed() && !plan.table ? start : block_scan<PLAN_THREADS>(own_rows);
     const int first_row = window_row + rows.before;
     if (has_expert && blockIdx.x == 0) {
-        plan.offsets[window.first + threadIdx.x] = first_row;
-        if (plan.counts)
-            plan.counts[window.first + threadIdx.x] = slots.total;
+        const int expert = window.first + int(threadIdx.x);
+        plan.set_offset(expert, first_row);
+        if (plan.counts && expert < plan.source.owners)
+            plan.counts[expert] = slots.total;
     }
     if (!plan.packed())
         clear_padding(plan, first_row + least(slots.total, own_rows), first_row + own_rows);
@@ -164,7 +178,7 @@ DEVICE uint32_t lay_out(const Plan &plan, Window window, Scan<int> slots, Scan<i
         const uint32_t used = window_row + rows.total,
                        thread = blockIdx.x * blockDim.x + threadIdx.x;
         if (thread == 0)
-            plan.offsets[plan.source.local_experts] = int(used);
+            plan.set_offset(plan.source.local_experts, int(used));
 #pragma unroll 1
         for (uint32_t row = used + thread; row < uint32_t(plan.rows); row += gridDim.x * blockDim.x)
             plan.set_row(row, -1, -1);
@@ -186,7 +200,7 @@ DEVICE void write_maps(const Plan &plan, Window window, const SortedTile<STEPS> 
             const int slot = int(tile.origin + sorted.slot), expert = window.first + sorted.expert;
             const AnyInts &tokens = plan.source.tokens;
             const auto token = int(tokens.data ? tokens.get(slot) : uint32_t(slot) / plan.top_k);
-            if (plan.within_capacity(row_at(place, expert), expert))
+            if (expert < plan.source.owners && plan.within_capacity(row_at(place, expert), expert))
                 plan.set_row(row_at(place, expert), slot, token);
         }
     }

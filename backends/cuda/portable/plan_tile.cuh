@@ -19,11 +19,14 @@ struct Window {
     DEVICE bool holds(int expert) const { return uint32_t(expert - first) < uint32_t(size); }
 };
 
-/* What decides a slot's local expert. */
+/* What decides a slot's local expert. Where unrouted slots are kept, `local_experts` goes on past
+ * the L `owners` with one that stands for each id. */
 struct SlotSource {
     AnyInts ids, tokens, expert_map;
-    int token_count, experts, local_experts;
+    int token_count, experts, local_experts, owners;
     uint32_t *fault;
+
+    DEVICE bool keeps_unrouted() const { return local_experts > owners; }
 };
 
 /* A lane's slots in a tile, and their local experts: -1 for no route, and past the tile's end. */
@@ -43,6 +46,10 @@ struct LaneSlots {
             return;
         int64_t values[STEPS];
         source.ids.get_all(values, [&](int i) { return least(slot(i), end - 1); });
+        if (source.keeps_unrouted()) {
+            keep_all(source, values);
+            return;
+        }
 #pragma unroll
         for (int i = 0; i < STEPS; i++)
             experts[i] = checked_id(slot(i) < end ? values[i] : -1, source.experts, source.fault);
@@ -54,7 +61,20 @@ struct LaneSlots {
 #pragma unroll
         for (int i = 0; i < STEPS; i++)
             experts[i] =
-                checked_index(experts[i] < 0 ? -1 : values[i], source.local_experts, source.fault);
+                checked_index(experts[i] < 0 ? -1 : values[i], source.owners, source.fault);
+    }
+
+    DEVICE void keep_all(const SlotSource &source, const int64_t (&ids)[STEPS]) {
+#pragma unroll
+        for (int i = 0; i < STEPS; i++) {
+            const int id = uint64_t(ids[i]) < uint64_t(source.experts) ? int(ids[i]) : -1;
+            const int owner =
+                id < 0 || !source.expert_map.data
+                    ? id
+                    : checked_index(source.expert_map.get(id), source.owners, source.fault);
+            if (slot(i) < end)
+                experts[i] = owner < 0 ? source.owners + most(id, 0) : owner;
+        }
     }
 
     DEVICE void check_tokens(const SlotSource &source) {

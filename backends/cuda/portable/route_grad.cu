@@ -13,7 +13,7 @@ struct RouteGrad {
     moe_routing routing;
     AnyFloats logits, dlogits;
     AnyInts ids;
-    const float *dweights;
+    const float *dweights, *weights; /* weights, if any, stand in for the logits */
     Rows<float> add;
     int experts;
     uint32_t *fault;
@@ -59,26 +59,31 @@ DEVICE void differentiate(const RouteGrad &call, int token, bool exists, int lan
      * keeps them exact when that slot has nearly all the weight. */
     const float center = routing.renormalize && id_at(0) >= 0 ? call.dweights[first] : 0.0f;
     const LogitBatch batches = {lane * RUN, lanes * RUN, call.experts};
-    const Scores scores = scores_of(routing.score, lanes, [&](auto visit) {
-        batches.onwards([&](LogitBatch batch) {
-            float logits[LogitBatch::RUNS * RUN];
-            call.logits.get_runs<RUN>(token, batch, -INFINITY, logits);
-            visit(logits);
+    Scores scores = {routing.score, 0.0f, 1.0f};
+    if (!call.weights)
+        scores = scores_of(routing.score, lanes, [&](auto visit) {
+            batches.onwards([&](LogitBatch batch) {
+                float logits[LogitBatch::RUNS * RUN];
+                call.logits.get_runs<RUN>(token, batch, -INFINITY, logits);
+                visit(logits);
+            });
         });
-    });
+    const auto score_at = [&](int k, int id) {
+        return call.weights ? call.weights[first + k] / routing.scale : scores(logit(id));
+    };
     float sum = 0.0f, weighted = 0.0f;
     int routes = 0;
 #pragma unroll 1
     for (int k = lane; k < routing.top_k; k += lanes)
         if (const int id = id_at(k); id >= 0) {
-            const float score = scores(logit(id));
+            const float score = score_at(k, id);
             sum += score;
             weighted = fmaf(score, call.dweights[first + k] - center, weighted);
             routes++;
         }
     sum = warp_sum(sum, lanes);
     weighted = warp_sum(weighted, lanes);
-    const bool dense = warp_sum(routes, lanes) > 0 && routing.score == MOE_SOFTMAX;
+    const bool dense = warp_sum(routes, lanes) > 0 && routing.score == MOE_SOFTMAX && !call.weights;
 
     /* A slot's score has the gradient (dweight - center - shift) * factor. `mean` is the sum of
      * those times their scores, which softmax takes from every expert's. */
@@ -103,8 +108,9 @@ DEVICE void differentiate(const RouteGrad &call, int token, bool exists, int lan
             for (int other = first; other < first + routing.top_k; other++)
                 if (call.ids.get(other) == id)
                     dscore += call.dweights[other] - center - shift;
-            const float score = scores(logit(id));
-            const float own = slope(routing.score, logit(id), score) * factor * dscore;
+            const float score = score_at(k, id);
+            const float own =
+                (call.weights ? score : slope(routing.score, logit(id), score)) * factor * dscore;
             const float added = call.add.data ? call.add[token][id] : 0.0f;
             call.dlogits.set(token, id, added + (own - (dense ? score * mean : 0.0f)));
         }
@@ -125,10 +131,11 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
                             floats_of(args.dlogits),
                             ints_of(args.ids),
                             data_of<float>(args.dweights),
+                            data_of<float>(args.weights),
                             rows_of<float>(args.add),
-                            int(args.logits.shape[1]),
+                            int(args.dlogits.shape[1]),
                             device_of(launch).fault};
-    const Tiling tiling(args.logits.shape[0], call.experts, EXPERTS_PER_LANE, MIN_LANES, WARP);
+    const Tiling tiling(args.dlogits.shape[0], call.experts, EXPERTS_PER_LANE, MIN_LANES, WARP);
     const bool in_runs = call.experts % LOGIT_RUN == 0 && runs_aligned(args.logits) &&
                          runs_aligned(args.add) && runs_aligned(args.dlogits);
     return enqueue(launch, in_runs ? route_grad<LOGIT_RUN> : route_grad<1>, tiling.row_grid(),

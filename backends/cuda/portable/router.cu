@@ -24,6 +24,8 @@ __global__ void __launch_bounds__(PLAN_THREADS, 1) route_and_plan(RouteCall call
 
     /* The compiler drops the code for what these rule out. */
     plan.source.tokens = {};
+    plan.source.owners = plan.source.local_experts;
+    plan.offsets_copy = {};
     plan.table = nullptr;
     plan.align = 1;
     plan.capacity = 0;
@@ -51,7 +53,7 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_router_args>(op);
     const RouteCall call = route_call_of(args, device_of(launch));
     const Plan plan =
-        plan_of({{}, 1, 0, args.ids, {}, args.expert_map, args.maps}, device_of(launch));
+        plan_of({{}, 1, 0, args.ids, {}, args.expert_map, args.maps, {}, 0}, device_of(launch));
     const int warps = routing_warps(call);
     const auto run_with = [&](auto tag) {
         using Sorted = typename decltype(tag)::type;

@@ -46,6 +46,11 @@ inline SlotMap slot_map_of(const moe_tensor &row_of_slot, const moe_tensor &slot
             int(row_of_slot.shape[1]), int(moe_elements(&row_of_slot))};
 }
 
+/* The last row that a row_count leaves in use. */
+DEVICE int last_counted_row(AnyInts row_count) {
+    return row_count.data ? int(least(most(row_count.get(0), 0) - 1, INT32_MAX)) : INT32_MAX;
+}
+
 /* The rows from offsets[0] up to offsets[L], or all of them without offsets. */
 struct OwnedRows {
     const int32_t *offsets;

@@ -2,7 +2,7 @@
 
 KERNEL(LANES)
 combine(LAUNCH, TENSOR(src), TENSOR(row_of_slot), TENSOR(slot_offsets), TENSOR(weights),
-        TENSOR(add), TENSOR(out), TENSOR(offsets)) {
+        TENSOR(add), TENSOR(out), TENSOR(offsets), TENSOR(row_count)) {
     OPEN(src);
     OPEN(row_of_slot);
     OPEN(slot_offsets);
@@ -11,6 +11,8 @@ combine(LAUNCH, TENSOR(src), TENSOR(row_of_slot), TENSOR(slot_offsets), TENSOR(w
     OPEN(out);
     OPEN(offsets);
     const Span bounds = bounded_rows(offsets, src.rows);
+    OPEN(row_count);
+    const int last_row = last_counted_row(row_count);
     EACH_UNIT(token) {
         const Span slots = token_slots(row_of_slot, slot_offsets, token);
         EACH_PIECE(column, out) {
@@ -18,7 +20,7 @@ combine(LAUNCH, TENSOR(src), TENSOR(row_of_slot), TENSOR(slot_offsets), TENSOR(w
             for (long first = slots.begin; first < slots.end; first += 4) {
                 int rows[4];
                 Bits bits[4];
-                lookup_rows(row_of_slot, first, slots, bounds, rows);
+                lookup_rows(row_of_slot, first, slots, bounds, last_row, rows);
 #pragma unroll
                 for (int i = 0; i < 4; i++)
                     bits[i] = fetch(src, rows[i], column);

@@ -43,7 +43,7 @@ combine_wgrad(LAUNCH, TENSOR(src), TENSOR(row_of_slot), TENSOR(slot_offsets), TE
         }
         for (long first = slots.begin; first < slots.end; first += 4) {
             int rows[4];
-            lookup_rows(row_of_slot, first, slots, bounds, rows);
+            lookup_rows(row_of_slot, first, slots, bounds, INT_MAX, rows);
             const float4 dots = team_sum4(team, four_dots(src, rows, dout, token));
             for (int i = LANE; i < 4 && first + i < slots.end; i += LANES)
                 floats(dweights, 0)[first + i] = ((const float *)&dots)[i];

@@ -8,7 +8,7 @@ typedef struct {
 
 #define GATHER_PARAMETERS                                                                          \
     LAUNCH, TENSOR(src), TENSOR(index), TENSOR(weights), TENSOR(slot_of_row), TENSOR(row_of_slot), \
-        TENSOR(slot_offsets), TENSOR(out), TENSOR(offsets), Gathering gathering
+        TENSOR(slot_offsets), TENSOR(out), TENSOR(offsets), TENSOR(row_count), Gathering gathering
 #define OPEN_GATHER                                                                                \
     OPEN(src);                                                                                     \
     OPEN(index);                                                                                   \
@@ -18,6 +18,8 @@ typedef struct {
     OPEN(slot_offsets);                                                                            \
     OPEN(out);                                                                                     \
     OPEN(offsets);                                                                                 \
+    OPEN(row_count);                                                                               \
+    const int end_row = min(out.rows - 1, last_counted_row(row_count)) + 1;                        \
     const Origins origins = {index,                                                                \
                              weights,                                                              \
                              slot_of_row,                                                          \
@@ -64,7 +66,10 @@ INLINE void copy_row(Tensor src, Origins origins, Tensor out, int row) {
 /* A unit is a row. */
 KERNEL(LANES) gather_rows(GATHER_PARAMETERS) {
     OPEN_GATHER;
-    EACH_UNIT(row) { copy_row(src, origins, out, row); }
+    EACH_UNIT(row) {
+        if (row < end_row)
+            copy_row(src, origins, out, row);
+    }
 }
 
 #else
@@ -84,14 +89,14 @@ KERNEL(LANES) gather_rows(GATHER_PARAMETERS) {
             const uint piece = first - first_row * width + i * LANES + LANE;
             rows[i] = first_row + piece / width;
             columns[i] = (unit / band_units * width + piece % width) * PIECE;
-            from[i] = origin_of(origins, min(rows[i], out.rows - 1L));
+            from[i] = rows[i] < end_row ? origin_of(origins, rows[i]) : (Origin){-1, 0};
         }
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++)
             bits[i] = fetch(src, from[i].token, columns[i]);
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++)
-            if (rows[i] < out.rows)
+            if (rows[i] < end_row)
                 put_weighted(out, rows[i], columns[i], bits[i], weights, from[i].weight);
     }
 }
@@ -102,6 +107,8 @@ KERNEL(LANES) gather_rows(GATHER_PARAMETERS) {
 KERNEL(LANES) gather_bytes(GATHER_PARAMETERS) {
     OPEN_GATHER;
     EACH_UNIT(row) {
+        if (row >= end_row)
+            continue;
         const int token = origin_of(origins, row).token;
         for (long i = LANE; i < out.columns; i += LANES)
             out.data[row * out.row_stride + i] =
@@ -123,7 +130,7 @@ KERNEL(LANES) gather_tokens(GATHER_PARAMETERS) {
                 bits[i] = fetch(src, token, column + i * LANES * PIECE);
             for (int slot = slots.begin; slot < slots.end; slot++) {
                 const int row = peek(row_of_slot, slot);
-                if (row < 0 || row >= out.rows)
+                if (row < 0 || row >= end_row)
                     continue;
                 const Origin from = origin_of(origins, row);
                 if (from.token != token)
@@ -151,9 +158,9 @@ KERNEL(LANES) gather_missed(GATHER_PARAMETERS) {
     TEAM(team);
     EACH_UNIT(unit) {
         const long own = unit * LANES + LANE;
-        const int token = own < out.rows ? origin_of(origins, own).token : -1;
-        const bool missed = own < out.rows &&
-                            (token < 0 || !inverse_reaches(row_of_slot, slot_offsets, token, own));
+        const int token = own < end_row ? origin_of(origins, own).token : -1;
+        const bool missed =
+            own < end_row && (token < 0 || !inverse_reaches(row_of_slot, slot_offsets, token, own));
         for (ulong lanes = team_any(team, (ulong)missed << LANE); lanes; lanes &= lanes - 1)
             copy_row(src, origins, out, unit * LANES + popcount(~lanes & (lanes - 1)));
     }

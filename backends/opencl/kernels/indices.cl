@@ -54,14 +54,23 @@ INLINE Span token_slots(Tensor row_of_slot, Tensor slot_offsets, int token) {
     return slots;
 }
 
-/* The rows of four slots from `first` on, so that their loads can be in flight together. */
-INLINE void lookup_rows(Tensor row_of_slot, long first, Span slots, Span bounds, int rows[4]) {
+/* The last row that a row_count leaves in use. */
+INLINE int last_counted_row(Tensor row_count) {
+    return present(row_count) ? clamp(load_int(row_count, 0), 0L, INT_MAX + 1L) - 1 : INT_MAX;
+}
+
+/* The rows of four slots from `first` on, so that their loads can be in flight together. Those past
+ * `last_row` count as none. */
+INLINE void lookup_rows(Tensor row_of_slot, long first, Span slots, Span bounds, int last_row,
+                        int rows[4]) {
 #pragma unroll
     for (int i = 0; i < 4; i++)
         rows[i] = first + i < slots.end ? ints(row_of_slot, 0)[first + i] : -1;
 #pragma unroll
     for (int i = 0; i < 4; i++)
-        if (rows[i] != -1 && !within(bounds, rows[i])) {
+        if (rows[i] > last_row) {
+            rows[i] = -1;
+        } else if (rows[i] != -1 && !within(bounds, rows[i])) {
             raise_fault(row_of_slot);
             rows[i] = -1;
         }
@@ -74,6 +83,19 @@ INLINE int run_containing(const global int *starts, int count, int at) {
         const int middle = low + (high - low) / 2;
         if (starts[middle] <= at)
             low = middle;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+/* How many entries are less than `bound`. */
+INLINE int count_below(Tensor ascending, int bound) {
+    int low = 0, high = ascending.columns;
+    while (low < high) {
+        const int middle = low + (high - low) / 2;
+        if (load_int(ascending, middle) < bound)
+            low = middle + 1;
         else
             high = middle;
     }

@@ -4,6 +4,7 @@
 typedef struct {
     int align, capacity;
     int batch_slots; /* a multiple of LANES */
+    int experts;     /* L; the tally goes on with one for each id, if unrouted slots are kept */
 } Layout;
 
 /* The rows of `places`, which has a column for each slot. */
@@ -23,6 +24,16 @@ INLINE int expert_of_slot(Tensor ids, Tensor tokens, Tensor expert_map, int toke
     if (id < 0 || !present(expert_map))
         return id;
     return checked(expert_map, load_int(expert_map, id), experts);
+}
+
+/* For a plan that keeps unrouted slots. */
+INLINE int key_of_slot(Tensor ids, Tensor expert_map, int experts, int slot) {
+    const long id = load_int(ids, slot);
+    if (id < 0 || id >= (present(expert_map) ? expert_map.columns : experts))
+        return experts;
+    const int expert =
+        present(expert_map) ? checked(expert_map, load_int(expert_map, id), experts) : id;
+    return expert < 0 ? experts + id : expert;
 }
 
 /* Counts one slot from each lane, and returns how many of its expert's slots came before it. */
@@ -64,8 +75,10 @@ plan_count(LAUNCH, TENSOR(ids), TENSOR(tokens), TENSOR(expert_map), TENSOR(slot_
             const long slot = batch * layout.batch_slots + base + LANE;
             int expert = -1;
             if (slot < places.columns)
-                expert = expert_of_slot(ids, tokens, expert_map, slot_offsets.columns - 1,
-                                        tally.columns, slot);
+                expert = tally.columns > layout.experts
+                             ? key_of_slot(ids, expert_map, layout.experts, slot)
+                             : expert_of_slot(ids, tokens, expert_map, slot_offsets.columns - 1,
+                                              tally.columns, slot);
             const int place = take_place(team, ints(tally, batch), expert);
             if (slot < places.columns) {
                 ints(places, EXPERT_OF_SLOT)[slot] = expert;
@@ -95,32 +108,31 @@ KERNEL(LANES) plan_total(LAUNCH, TENSOR(tally), TENSOR(counts)) {
 }
 
 /* One team lays the experts end to end. */
-KERNEL(LANES) plan_offsets(LAUNCH, TENSOR(counts), TENSOR(offsets), Layout layout) {
+KERNEL(LANES)
+plan_offsets(LAUNCH, TENSOR(totals), TENSOR(starts), TENSOR(counts), TENSOR(offsets),
+             TENSOR(offsets_copy), Layout layout) {
+    OPEN(totals);
+    OPEN(starts);
     OPEN(counts);
     OPEN(offsets);
+    OPEN(offsets_copy);
     TEAM(team);
     long end = 0;
-    for (int base = 0; base < offsets.columns; base += LANES) {
+    for (int base = 0; base < starts.columns; base += LANES) {
         const int expert = base + LANE;
-        const int count = expert < counts.columns ? ints(counts, 0)[expert] : 0;
+        const int count = expert < totals.columns ? ints(totals, 0)[expert] : 0;
         const long rows =
             layout.capacity ? layout.capacity : ceil_div(count, layout.align) * layout.align;
         const long offset = sum_before(team, rows, &end);
-        if (expert < offsets.columns)
+        if (expert < starts.columns)
+            ints(starts, 0)[expert] = offset;
+        if (expert < counts.columns)
+            ints(counts, 0)[expert] = count;
+        if (expert < offsets.columns) {
             ints(offsets, 0)[expert] = offset;
+            store_int(offsets_copy, expert, offset);
+        }
     }
-}
-
-INLINE int slots_before_token(Tensor tokens, int token) {
-    int low = 0, high = tokens.columns;
-    while (low < high) {
-        const int middle = low + (high - low) / 2;
-        if (load_int(tokens, middle) < token)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
 }
 
 INLINE bool has_slot(Tensor counts, Tensor offsets, int row) {
@@ -155,7 +167,7 @@ plan_maps(LAUNCH, TENSOR(ids), TENSOR(tokens), TENSOR(tally), TENSOR(places), TE
                     row = ints(offsets, 0)[expert] + place;
             }
             store_int(row_of_slot, slot, row);
-            if (row >= 0) {
+            if (row >= 0 && expert < layout.experts) {
                 store_int(slot_of_row, row, slot);
                 store_int(token_of_row, row,
                           present(tokens) ? load_int(tokens, slot) : slot / ids.columns);
@@ -166,6 +178,6 @@ plan_maps(LAUNCH, TENSOR(ids), TENSOR(tokens), TENSOR(tally), TENSOR(places), TE
             store_int(token_of_row, i, -1);
         }
         if (i < slot_offsets.columns)
-            ints(slot_offsets, 0)[i] = slots_before_token(tokens, i);
+            ints(slot_offsets, 0)[i] = count_below(tokens, i);
     }
 }

@@ -135,13 +135,14 @@ INLINE void weigh(Team team, Scores scores, Tensor ids, Tensor weights, Routing 
 /* `keys` is scratch when they are scores, and absent when the logits are the keys. */
 KERNEL(LANES)
 route(LAUNCH, TENSOR(logits), TENSOR(bias), TENSOR(keys), TENSOR(group_keys), TENSOR(ids),
-      TENSOR(weights), Routing routing) {
+      TENSOR(weights), TENSOR(slot_numbers), Routing routing) {
     OPEN(logits);
     OPEN(bias);
     OPEN(keys);
     OPEN(group_keys);
     OPEN(ids);
     OPEN(weights);
+    OPEN(slot_numbers);
     TEAM(team);
     EACH_UNIT(token) {
         const Scores scores = prepare_scores(team, logits, token, routing.score);
@@ -154,5 +155,7 @@ route(LAUNCH, TENSOR(logits), TENSOR(bias), TENSOR(keys), TENSOR(group_keys), TE
                                 rank_groups(team, ranked, group_keys, token, routing)};
         choose_ids(team, all, ids, routing.replay ? 0 : ids.columns);
         weigh(team, scores, ids, weights, routing);
+        for (int k = LANE; k < slot_numbers.columns; k += LANES)
+            ints(slot_numbers, token)[k] = k * ids.rows + token;
     }
 }

@@ -9,14 +9,17 @@ typedef struct {
     bool routed;
 } Totals;
 
-INLINE Totals slot_totals(Team team, Scores scores, Tensor ids, Tensor dweights, Routing routing) {
+/* `weights`, if present, stand in for the logits. */
+INLINE Totals slot_totals(Team team, Scores scores, Tensor ids, Tensor weights, Tensor dweights,
+                          int experts, Routing routing) {
     precise sum = 0, weighted = 0;
     float routes = 0;
     for (int k = LANE; k < ids.columns; k += LANES) {
         const int slot = scores.token * ids.columns + k;
-        const int id = lookup_expert(ids, slot, scores.logits.columns);
+        const int id = lookup_expert(ids, slot, experts);
         if (id >= 0) {
-            const precise p = score_of(scores, id).p;
+            const precise p = present(weights) ? floats(weights, 0)[slot] / (precise)routing.scale
+                                               : score_of(scores, id).p;
             sum += p;
             weighted += p * floats(dweights, 0)[slot];
             routes++;
@@ -48,11 +51,14 @@ INLINE bool score_gradient(Totals totals, Tensor ids, Tensor dweights, int token
     return earliest;
 }
 
+/* `p` is the expert's score, for use without logits. */
 INLINE void store_gradient(Scores scores, Totals totals, Tensor add, Tensor dlogits, int expert,
-                           precise dp) {
+                           precise p, precise dp) {
     const bool softmax = scores.kind == SOFTMAX;
     float sum = 0;
-    if (softmax ? totals.routed : dp != 0) /* a logit that played no part may be NaN */
+    if (!present(scores.logits))
+        sum = p * dp;
+    else if (softmax ? totals.routed : dp != 0) /* a logit that played no part may be NaN */
         sum = score_of(scores, expert).slope * (softmax ? dp - totals.mean : dp);
     sum += present(add) ? floats(add, scores.token)[expert] : 0;
     if (dlogits.type == F32)
@@ -63,24 +69,27 @@ INLINE void store_gradient(Scores scores, Totals totals, Tensor add, Tensor dlog
 
 KERNEL(LANES)
 route_grad(LAUNCH, TENSOR(logits), TENSOR(ids), TENSOR(dweights), TENSOR(add), TENSOR(dlogits),
-           Routing routing) {
+           TENSOR(weights), Routing routing) {
     OPEN(logits);
     OPEN(ids);
     OPEN(dweights);
     OPEN(add);
     OPEN(dlogits);
+    OPEN(weights);
     TEAM(team);
     EACH_UNIT(token) {
         const Scores scores = prepare_scores(team, logits, token, routing.score);
-        const Totals totals = slot_totals(team, scores, ids, dweights, routing);
-        for (int expert = LANE; expert < logits.columns; expert += LANES)
-            store_gradient(scores, totals, add, dlogits, expert, 0);
+        const Totals totals =
+            slot_totals(team, scores, ids, weights, dweights, dlogits.columns, routing);
+        for (int expert = LANE; expert < dlogits.columns; expert += LANES)
+            store_gradient(scores, totals, add, dlogits, expert, 0, 0);
         team_sync();
         for (int k = LANE; k < ids.columns; k += LANES) {
-            const int expert = lookup_expert(ids, token * ids.columns + k, logits.columns);
+            const int expert = lookup_expert(ids, token * ids.columns + k, dlogits.columns);
             precise dp;
             if (expert >= 0 && score_gradient(totals, ids, dweights, token, k, &dp))
-                store_gradient(scores, totals, add, dlogits, expert, dp);
+                store_gradient(scores, totals, add, dlogits, expert,
+                               factor_at(weights, token * ids.columns + k) / routing.scale, dp);
         }
     }
 }
