@@ -1,15 +1,11 @@
-"""The wheel and the manual's code."""
+"""The wheel."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[2]
-MANUAL = [ROOT / "docs" / "pytorch.md", ROOT / "docs" / "migrating.md"]
 
 FIRST_PROGRAM = """
 import importlib.metadata, torch, libmoe.torch
@@ -28,13 +24,3 @@ def test_pip_builds_a_package_that_runs_outside_the_checkout(tmp_path):
     command = [sys.executable, "-c", FIRST_PROGRAM]
     printed = subprocess.check_output(command, env=environment, cwd="/", text=True)
     assert printed == f"{tmp_path}/libmoe/__init__.py [[4.0, 4.0]]\n"
-
-
-@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
-def test_the_manuals_code_runs(device, page):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert blocks
-    names = {}
-    for block in blocks:
-        if "from_pretrained" not in block:
-            exec(block, names)

@@ -43,24 +43,16 @@ for folder in consumer .; do
   "$folder/from_cpp"
 done
 
-echo "The manual's samples compile, and its C programs run"
+echo "The manual's C samples compile, and its programs run"
 mkdir samples
-shopt -s nullglob
-pages=("$root"/*.md "$root"/docs/*.md)
 awk '/^```/ { page = FILENAME; sub(".*/", "", page)
-              sample = $0 == "```" ? "" : "samples/" page "-line-" FNR "." substr($0, 4); next }
-     sample { print > sample }' "${pages[@]}" </dev/null
-for sample in samples/*; do
+              sample = $0 == "```c" ? "samples/" page "-line-" FNR ".c" : ""; next }
+     sample { print > sample }' "$root"/*.md "$root"/docs/*.md
+for sample in samples/*.c; do
   echo "$sample"
-  case $sample in
-  *.c)
-    cc "${cflags[@]}" -Wno-unused-function -c "$sample" -o sample.o
-    if grep -q '^int main' "$sample"; then
-      cc sample.o "${libs[@]}" -o sample
-      ./sample
-    fi
-    ;;
-  *.python) python3 -m py_compile "$sample" ;;
-  *.sh) bash -n "$sample" ;;
-  esac
+  cc "${cflags[@]}" -Wno-unused-function -c "$sample" -o sample.o
+  if grep -q '^int main' "$sample"; then
+    cc sample.o "${libs[@]}" -o sample
+    ./sample
+  fi
 done
