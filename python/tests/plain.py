@@ -82,7 +82,7 @@ def layer(x, router, w1, w2, top_k, *, router_bias=None, **options):
 
 
 def normal(*shape, dtype=torch.float32, scale=1.0):
-    return (torch.randn(shape) * scale).to(dtype).requires_grad_()
+    return torch.randn(shape).mul_(scale).to(dtype).requires_grad_()
 
 
 def layer_tensors(tokens=9, hidden=16, width=8, experts=4, *, gated=True, dtype=torch.float32):

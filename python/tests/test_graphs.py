@@ -12,7 +12,8 @@ import libmoe.torch as moe
 import plain
 from libmoe.compat import megablocks, transformer_engine, vllm
 from plain import TOLERANCES, assert_near, layer_tensors
-from test_compat import chunks, megablocks_sort, sonic_layer, topk_softmax, vllm_permute
+from test_compat_layer import sonic_layer
+from test_compat_rows import chunks, megablocks_sort, topk_softmax, vllm_permute
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["cuda"], indirect=True)]
 

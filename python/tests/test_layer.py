@@ -232,3 +232,21 @@ def test_a_pinned_kernel_gives_the_same_layer(device):
         return moe.layer(**tensors, kernel="recipe")
 
     compare(pinned, plain.layer, layer_tensors() | {"top_k": 2})
+
+
+@pytest.mark.parametrize(("renormalize", "kept"), [(True, False), (False, True)])
+def test_a_renormalized_softmax_keeps_no_logits(device, renormalize, kept):
+    out, logits, _ = moe.layer(**layer_tensors(), top_k=2, renormalize=renormalize)
+    saved = [tensor.data_ptr() for tensor in out.grad_fn.saved_tensors if tensor is not None]
+    assert (logits.data_ptr() in saved) == kept
+
+
+def test_a_repeated_call_follows_each_change_of_its_tensors(device):
+    """The calls differ in nothing that the first tensor's shape or the options show."""
+    x, router, w1, w2 = (tensor.detach() for tensor in layer_tensors(width=8, hidden=16).values())
+    bias, shifted = torch.randn(4, 16), torch.randn(x.numel() + 1)[1:].view_as(x)
+    changes = [{}, {"b1": bias}, {"b2": bias}, {"w1": w1.mT}, {"x": shifted}]
+    changes += [{"router": router[:3], "w1": w1[:3], "w2": w2[:3]}]
+    for change in changes * 2:
+        arguments = {"x": x, "router": router, "w1": w1, "w2": w2, "top_k": 2} | change
+        compare(moe.layer, plain.layer, arguments)

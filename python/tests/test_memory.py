@@ -1,10 +1,11 @@
-"""Backward overwrites the saved h exactly when nothing can read it again."""
+"""What backward keeps: it overwrites the saved h exactly when nothing can read it again."""
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import libmoe.torch as moe
+from libmoe.torch._launch import Launcher
 from plain import layer_tensors
 
 H_SHAPE = (20, 24)
@@ -82,9 +83,14 @@ def test_a_retained_graph_gives_the_same_gradients(program, inputs, kind):
 
 
 def test_a_backward_that_failed_is_not_repeated_on_a_spent_h(program, inputs, monkeypatch):
-    out = program(*inputs)
+    out, launch = program(*inputs), Launcher.launch
+
+    def launch_and_fail(*arguments):
+        launch(*arguments)
+        raise RuntimeError("an index fault")
+
     with monkeypatch.context() as patch:
-        patch.setattr("libmoe.torch._launch.poll", lambda *_: 6)  # an index fault, after the run
+        patch.setattr(Launcher, "launch", launch_and_fail)
         with pytest.raises(RuntimeError):
             gradients(out, inputs)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

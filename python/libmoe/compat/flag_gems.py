@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from libmoe.compat._maps import positions
 from libmoe.torch import _writers
+from libmoe.torch._tensors import size
 
 __all__ = ["topk_softmax"]
 
@@ -26,7 +26,6 @@ def topk_softmax(
     renormalize: bool = False,
 ) -> None:
     """Writes each token's largest probabilities, their experts, and k*T + t for each slot."""
-    tokens, top_k = token_expert_indices.shape
     ids = topk_indices.view(torch.int32) if topk_indices.dtype == torch.uint32 else topk_indices
     weights = topk_weights
     if weights.dtype != torch.float32:
@@ -36,9 +35,9 @@ def topk_softmax(
         logits=gating_output,
         ids=ids,
         weights=weights,
-        top_k=top_k,
+        slot_numbers=token_expert_indices,
+        top_k=size(token_expert_indices, 1),
         renormalize=renormalize,
     )
     if weights is not topk_weights:
         topk_weights.copy_(weights)
-    token_expert_indices.copy_(positions(ids, tokens * top_k).view(top_k, tokens).T)

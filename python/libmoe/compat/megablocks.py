@@ -1,18 +1,18 @@
 """MegaBlocks' `megablocks.backend.kernels`.
 
-These take a finished sort. At each position of it, `indices` has the slot and `bin_ids` the expert;
-`bins` and `padded_bins` are each expert's end, without and with padding. `weights` go by slot. The
+These take a finished sort. At each position of it, `indices` has the slot; `bins` and `padded_bins`
+are each expert's end, without and with padding, so `bin_ids` is not read. `weights` go by slot. The
 three layouts differ only in which row a position gets. Like their namesakes, they have no gradient.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-import libmoe.torch as moe
 from libmoe import Error
-from libmoe.compat._maps import positions, scattered
+from libmoe.torch import _tensors, _writers
 from libmoe.torch._rows import combined, gathered, slot_products
-from libmoe.torch._tensors import widened
 
 __all__ = [
     "binned_gather",
@@ -27,81 +27,65 @@ __all__ = [
 ]
 
 
-def _packed_rows(indices: Tensor) -> Tensor:
-    return positions(indices, indices.numel())
+# MegaBlocks pads each expert's rows to a multiple of this.
+_USUAL_PADDING = 128
 
 
-def _padded_rows(bin_ids: Tensor, bins: Tensor, padded_bins: Tensor) -> Tensor:
-    padding_before = torch.nn.functional.pad((padded_bins - bins).int(), (1, 0))
-    return padding_before.index_select(0, bin_ids.int()).add_(_packed_rows(bin_ids))
-
-
-def _binned_rows(indices: Tensor, bins: Tensor, capacity: int) -> Tensor:
-    bin_ids = torch.searchsorted(bins, _packed_rows(indices), right=True, out_int32=True)
-    return moe.plan(bin_ids[:, None], len(bins), capacity=capacity).row_of_slot[:, 0]
-
-
-def _slots(
-    indices: Tensor, rows: Tensor, top_k: int, weights: Tensor | None = None
-) -> dict[str, Tensor | None]:
-    """What the library needs to know of each slot, given the row of each position."""
-    if top_k < 1 or indices.dim() != 1 or len(indices) % top_k or indices.shape != rows.shape:
+def _maps(
+    indices: Tensor,
+    top_k: int,
+    weights: Tensor | None = None,
+    rows: int | None = None,
+    **layout: Any,
+) -> dict[str, Any]:
+    """The operands that move rows, for a `layout` of plan_sorted. A gather says how many `rows`."""
+    if top_k < 1 or indices.dim() != 1 or len(indices) % top_k:
         raise Error(
-            f"indices has shape {list(indices.shape)}, expected [T * top_k] with top_k = {top_k}, "
-            "like bin_ids"
+            f"indices has shape {list(indices.shape)}, expected [T * top_k] with top_k = {top_k}"
         )
     shape = (len(indices) // top_k, top_k)
     if weights is not None and weights.numel() != len(indices):
         raise Error(
             f"weights has {weights.numel()} elements, expected {len(indices)} as in indices"
         )
-    return {
-        "row_of_slot": scattered(indices, rows).view(shape),
-        "weights": None if weights is None else widened(weights.reshape(shape)),
+    maps: dict[str, Any]
+    maps = {
+        "row_of_slot": _tensors.indices(indices, *shape),
         "slot_offsets": None,
+        "capacity": None,
     }
+    if weights is not None:
+        maps["weights"] = _tensors.widened(weights.reshape(shape))
+    if rows is not None:
+        maps["index"] = maps["token_of_row"] = _tensors.indices(indices, rows)
+        maps["slot_of_row"] = None if weights is None else _tensors.indices(indices, rows)
+    _writers.plan_sorted(maps | layout, order=indices)
+    return maps
 
 
-def _gather(
-    x: Tensor,
-    indices: Tensor,
-    weights: Tensor | None,
-    top_k: int,
-    rows: Tensor,
-    row_count: int | None = None,
-) -> Tensor:
-    slots = _slots(indices, rows, top_k, weights)
-    slot_of_row = indices.int()
-    if row_count is not None:
-        # A dropped position has row -1, and lands in the spare element at the end.
-        spared = slot_of_row.new_full((row_count + 1,), -1)
-        slot_of_row = spared.index_put_((rows,), slot_of_row)[:-1]
-    return gathered(x, slots | {"index": slot_of_row // top_k, "slot_of_row": slot_of_row})
-
-
-def _wgrad(x: Tensor, grad: Tensor, indices: Tensor, top_k: int, rows: Tensor) -> Tensor:
-    return slot_products(x, grad, _slots(indices, rows, top_k)).view(-1).to(x.dtype)
+def _wgrad(x: Tensor, grad: Tensor, maps: dict[str, Any]) -> Tensor:
+    return slot_products(x, grad, maps).view(-1).to(x.dtype)
 
 
 def gather(
     x: Tensor, indices: Tensor, bin_ids: Tensor, weights: Tensor | None, bins: Tensor, top_k: int
 ) -> Tensor:
     """Tokens [T,H] to rows [T*top_k,H]."""
-    return _gather(x, indices, weights, top_k, _packed_rows(indices))
+    return gathered(x, _maps(indices, top_k, weights, indices.numel()))
 
 
 def scatter(
     x: Tensor, indices: Tensor, bin_ids: Tensor, weights: Tensor | None, bins: Tensor, top_k: int
 ) -> Tensor:
     """Rows [T*top_k,H] summed into tokens [T,H]."""
-    return combined(x, _slots(indices, _packed_rows(indices), top_k, weights))
+    return combined(x, _maps(indices, top_k, weights))
 
 
 def scatter_wgrad(
     x: Tensor, grad: Tensor, indices: Tensor, bin_ids: Tensor, bins: Tensor, top_k: int
 ) -> Tensor:
     """The gradient [T*top_k] of `scatter`'s weights."""
-    return _wgrad(x, grad, indices, top_k, _packed_rows(indices))
+    return _wgrad(x, grad, _maps(indices, top_k))
 
 
 def padded_gather(
@@ -113,9 +97,24 @@ def padded_gather(
     padded_bins: Tensor,
     top_k: int,
 ) -> Tensor:
-    """`gather`, with zeros in the padding. It waits for `padded_bins[-1]`, the result's length."""
-    rows = _padded_rows(bin_ids, bins, padded_bins)
-    return _gather(x, indices, weights, top_k, rows, int(padded_bins[-1]))
+    """`gather`, with zeros in the padding. It waits for `padded_bins[-1]`, the result's length.
+
+    So that a GPU is not idle meanwhile, the work is first enqueued with room for the usual padding.
+    """
+    row_count = padded_bins[-1:]
+
+    def gather_into(rows: int) -> Tensor:
+        maps = _maps(indices, top_k, weights, rows, ends=bins, row_ends=padded_bins)
+        return gathered(x, maps | {"row_count": row_count})
+
+    if not x.is_cuda or torch.compiler.is_compiling():
+        return gather_into(int(row_count))
+    on_host = row_count.to("cpu", non_blocking=True)
+    arrived = torch.cuda.current_stream(x.device).record_event()
+    out = gather_into(indices.numel() + min(indices.numel(), len(bins)) * (_USUAL_PADDING - 1))
+    arrived.synchronize()
+    rows = int(on_host)
+    return out.resize_(rows, out.shape[1]) if rows <= len(out) else gather_into(rows)
 
 
 def padded_scatter(
@@ -128,7 +127,7 @@ def padded_scatter(
     top_k: int,
 ) -> Tensor:
     """`scatter`, from the rows of `padded_gather`."""
-    return combined(x, _slots(indices, _padded_rows(bin_ids, bins, padded_bins), top_k, weights))
+    return combined(x, _maps(indices, top_k, weights, ends=bins, row_ends=padded_bins))
 
 
 def padded_scatter_wgrad(
@@ -141,7 +140,7 @@ def padded_scatter_wgrad(
     top_k: int,
 ) -> Tensor:
     """The gradient of `padded_scatter`'s weights."""
-    return _wgrad(x, grad, indices, top_k, _padded_rows(bin_ids, bins, padded_bins))
+    return _wgrad(x, grad, _maps(indices, top_k, ends=bins, row_ends=padded_bins))
 
 
 def binned_gather(
@@ -153,28 +152,28 @@ def binned_gather(
     top_k: int,
 ) -> Tensor:
     """Tokens to rows [E,expert_capacity,H]. An expert keeps its earliest positions."""
-    rows = _binned_rows(indices, bins, expert_capacity)
-    out = _gather(x, indices, weights, top_k, rows, len(bins) * expert_capacity)
+    rows = len(bins) * max(expert_capacity, 0)
+    out = gathered(x, _maps(indices, top_k, weights, rows, ends=bins, capacity=expert_capacity))
     return out.view(len(bins), expert_capacity, out.shape[1])
 
 
-def _bins_as_rows(x: Tensor, indices: Tensor, bins: Tensor) -> tuple[Tensor, Tensor]:
+def _bins_as_rows(x: Tensor, bins: Tensor) -> Tensor:
     if x.dim() != 3 or len(x) != len(bins):
         raise Error(f"x has shape {list(x.shape)}, expected [E,capacity,H] with E = {len(bins)}")
-    return x.flatten(0, 1), _binned_rows(indices, bins, x.shape[1])
+    return x.flatten(0, 1)
 
 
 def binned_scatter(
     x: Tensor, indices: Tensor, weights: Tensor | None, bins: Tensor, top_k: int
 ) -> Tensor:
     """`scatter`, from the rows of `binned_gather`. A dropped slot adds nothing."""
-    x, rows = _bins_as_rows(x, indices, bins)
-    return combined(x, _slots(indices, rows, top_k, weights))
+    rows = _bins_as_rows(x, bins)
+    return combined(rows, _maps(indices, top_k, weights, ends=bins, capacity=x.shape[1]))
 
 
 def binned_scatter_wgrad(
     x: Tensor, grad: Tensor, indices: Tensor, bins: Tensor, top_k: int
 ) -> Tensor:
     """The gradient of `binned_scatter`'s weights."""
-    x, rows = _bins_as_rows(x, indices, bins)
-    return _wgrad(x, grad, indices, top_k, rows)
+    rows = _bins_as_rows(x, bins)
+    return _wgrad(rows, grad, _maps(indices, top_k, ends=bins, capacity=x.shape[1]))

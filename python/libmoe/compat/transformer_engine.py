@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from libmoe.compat._maps import inverse
+from libmoe.torch import _writers
 from libmoe.torch._plan import plan_chunks
 from libmoe.torch._rows import gathered, permute, sort_chunks
-from libmoe.torch._tensors import dense_rows
+from libmoe.torch._tensors import dense_rows, indices
 
 __all__ = [
     "make_chunk_sort_map",
@@ -31,8 +31,12 @@ def sort_chunks_by_map(
     is_forward: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Moves row i, and its prob, to `row_id_map[i]`; or back from there. It has no gradient."""
-    row_id_map = row_id_map[:num_tokens]
-    source = {"index": inverse(row_id_map) if is_forward else row_id_map.int()}
+    index = row_id_map[:num_tokens]
+    if is_forward:
+        inverse = indices(index, len(index), 1)
+        _writers.plan_sorted(order=index, row_of_slot=inverse, capacity=None)
+        index = inverse.view(-1)
+    source = {"index": index.int()}
     out = gathered(dense_rows(inp[:, :hidden_size]), source)
     return out, None if probs is None else gathered(probs.reshape(-1, 1), source)[:, 0]
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from libmoe import Error
-from libmoe.compat._maps import positions
 from libmoe.torch import _writers
 from libmoe.torch._tensors import indices, widened
 
@@ -23,29 +22,34 @@ __all__ = [
 ]
 
 
-def _sort_keys(topk_ids: Tensor, expert_map: Tensor | None, n_expert: int) -> Tensor:
-    """Keys below 2E that give every slot a row: local experts, then the others by global id.
-
-    An id out of range has the key E.
-    """
-    keys = positions(topk_ids, n_expert)
-    if expert_map is not None:
-        keys = torch.where(expert_map < 0, keys + n_expert, expert_map)
-    # Both -1 and E read the last element.
-    return torch.nn.functional.pad(keys, (0, 1), value=n_expert)[topk_ids.clamp(-1, n_expert)]
-
-
 def _sort(
-    keys: Tensor, key_count: int, n_local_expert: int, first_rows: Tensor, **maps: Tensor
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    n_expert: int,
+    n_local_expert: int,
+    first_rows: Tensor,
+    keep_unrouted: bool,
+    **maps: Tensor,
 ) -> None:
-    if first_rows.shape != (n_local_expert + 1,) or n_local_expert > key_count:
+    if first_rows.shape != (n_local_expert + 1,) or n_local_expert > n_expert:
         raise Error(
             f"expert_first_token_offset has shape {list(first_rows.shape)}, expected "
             f"[n_local_expert + 1] with n_local_expert = {n_local_expert}, at most n_expert"
         )
-    offsets = indices(keys, key_count + 1)
-    _writers.plan(maps, ids=keys, offsets=offsets, align=None, capacity=None)
-    first_rows.copy_(offsets[: n_local_expert + 1])
+    if expert_map is None and n_local_expert < n_expert:  # the first experts are the local ones
+        expert_map = topk_ids.new_full((n_expert,), -1)
+        torch.arange(n_local_expert, out=expert_map[:n_local_expert])
+        keep_unrouted = True
+    _writers.plan(
+        maps,
+        ids=topk_ids,
+        expert_map=expert_map,
+        offsets=indices(topk_ids, n_local_expert + 1),
+        offsets_copy=first_rows,
+        align=None,
+        capacity=None,
+        keep_unrouted=keep_unrouted,
+    )
 
 
 def _copy_rows(src: Tensor, index: Tensor, out: Tensor, **maps: Tensor) -> None:
@@ -69,28 +73,21 @@ def moe_permute(
 ) -> None:
     """Copies tokens to expert order, and writes the offsets and the maps in both directions.
 
-    With an `expert_map`, a slot that is not local gets a row past the last offset, and that row's
-    `permuted_idx` is left as it was. Without one, an id of -1 or E gets the row -1.
+    With an `expert_map`, a slot that is not local gets a row past the last offset. That row and its
+    `permuted_idx` are left as they were. Without one, an id of -1 or E gets the row -1.
     """
-    slots = topk_ids.numel()
-    permuted_idx, token_of_row = permuted_idx[:slots], indices(topk_ids, slots)
-    keys, key_count, slot_of_row = topk_ids, n_expert, permuted_idx
-    if expert_map is not None:
-        keys, key_count = _sort_keys(topk_ids, expert_map, n_expert), 2 * n_expert
-        slot_of_row = indices(topk_ids, slots)
-    maps = {"row_of_slot": inv_permuted_idx, "slot_of_row": slot_of_row}
-    _sort(
-        keys,
-        key_count,
-        n_local_expert,
-        expert_first_token_offset,
-        token_of_row=token_of_row,
-        **maps,
+    slots, first_rows = topk_ids.numel(), expert_first_token_offset
+    token_of_row = indices(topk_ids, slots)
+    maps = {"row_of_slot": inv_permuted_idx, "slot_of_row": permuted_idx[:slots]}
+    experts = (expert_map, n_expert, n_local_expert)
+    _sort(topk_ids, *experts, first_rows, expert_map is not None, token_of_row=token_of_row, **maps)
+    _copy_rows(
+        input,
+        token_of_row,
+        permuted_input[:slots],
+        row_of_slot=inv_permuted_idx,
+        row_count=first_rows[-1:],
     )
-    _copy_rows(input, token_of_row, permuted_input[:slots], **maps)
-    if expert_map is not None:
-        local = positions(topk_ids, slots) < expert_first_token_offset[-1]
-        torch.where(local, slot_of_row, permuted_idx, out=permuted_idx)
 
 
 def moe_permute_with_scratch(
@@ -131,8 +128,8 @@ def moe_prepare_scatter(
     topk_ids_for_sort: Tensor,
 ) -> None:
     """Writes the offsets, and a distinct row for every slot, whatever its id."""
-    keys = _sort_keys(topk_ids, expert_map, n_expert)
-    _sort(keys, 2 * n_expert, n_local_expert, expert_first_token_offset, row_of_slot=scatter_idx)
+    experts = (expert_map, n_expert, n_local_expert)
+    _sort(topk_ids, *experts, expert_first_token_offset, True, row_of_slot=scatter_idx)
 
 
 def moe_unpermute(
@@ -144,12 +141,11 @@ def moe_unpermute(
     hidden_states: Tensor,
 ) -> None:
     """Sums each token's weighted rows, but for those past the last offset."""
-    row_of_slot = inv_permuted_idx.view(-1, topk)
-    if expert_first_token_offset is not None:
-        row_of_slot = row_of_slot.masked_fill(row_of_slot >= expert_first_token_offset[-1], -1)
+    first_rows = expert_first_token_offset
     _writers.combine(
         src=permuted_hidden_states,
-        row_of_slot=row_of_slot,
+        row_of_slot=inv_permuted_idx.view(-1, topk),
+        row_count=None if first_rows is None else first_rows[-1:],
         weights=widened(topk_weights),
         out=hidden_states,
     )

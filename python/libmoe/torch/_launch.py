@@ -1,30 +1,23 @@
-"""Runs a C operation on torch tensors, with as little host work as possible.
+"""Runs a C operation on torch tensors.
 
 Everything that depends only on layouts and options is worked out once and kept: the argument
-struct, the workspace size and the results' layouts. A later call allocates, writes addresses into
-a copy of the struct, and runs. The copy is what lets threads share the cache.
+struct, the workspace size and the results' layouts.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from libmoe import _library
-from libmoe._library import STREAM, WORKSPACE, Call, DType, Error, Status, View, poll, run
+from libmoe._library import Call, DType, Error, Status, View
 from libmoe.torch import _options
+from libmoe.torch._repeat import Repeat, Tensors, raw_stream, repeater
 
-Tensors = Sequence[Tensor | None]
 # Given a call's tensors and options by name, makes its results.
 Allocate = Callable[[SimpleNamespace], Mapping[str, Tensor]]
-
-# What the code that torch.compile generates calls, at half the cost of the public functions.
-_empty_strided_cpu = vars(torch._C._dynamo.guards)["_empty_strided_cpu"]
-_empty_strided_cuda = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]
-_current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
-_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 _DTYPES = {
     torch.float32: DType.F32,
@@ -33,10 +26,8 @@ _DTYPES = {
     torch.int32: DType.I32,
     torch.int64: DType.I64,
 }
-# Kernels choose by alignment up to 16 bytes, and each needs its own workspace.
-_ALIGNMENT_MASK = 15
 # Token counts that differ at every step must not grow the cache without end.
-_CACHED_CALLS = 1024
+_CACHED_KEYS, _CALLS_PER_KEY = 1024, 16
 
 
 def _open(device: torch.device) -> int:
@@ -50,16 +41,9 @@ def _open(device: torch.device) -> int:
 def synchronize(device: torch.device | str) -> None:
     """Waits for the device's current stream, and raises if a kernel met an index out of range."""
     device = torch.empty(0, device=device).device  # resolves "cuda" to the current GPU
-    stream = _raw_stream(device.index) if device.type == "cuda" else 0
+    stream = raw_stream(device.index) if device.type == "cuda" else 0
     if status := _library.sync(_open(device), stream):
         raise _library.failure(status)
-
-
-class _Prepared(NamedTuple):
-    call: Call
-    gpu: int | None
-    # Each result that exists: its place among the results, and its shape, stride and dtype.
-    results: list[tuple[int, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]]
 
 
 class Launcher:
@@ -79,7 +63,7 @@ class Launcher:
         self.results = results
         self._allocate = allocate
         self._signature = _library.SIGNATURES[operation]
-        self._cache: dict[tuple[Any, ...], _Prepared] = {}
+        self._cache: dict[tuple[Any, ...], tuple[Repeat, ...]] = {}
 
     def allocate(self, tensors: Tensors, options: Sequence[Any]) -> Tensors:
         """Uninitialised results. It works on fake tensors too."""
@@ -88,53 +72,19 @@ class Launcher:
         made = self._allocate(SimpleNamespace(**dict(named)))
         return tuple(made.get(name) for name in self.results)
 
-    def launch(self, tensors: Tensors, options: tuple[Any, ...]) -> Tensors:
-        """The hot path. It calls no helpers, and keys on whatever is cheapest to read and hash."""
-        layouts = list(options)
-        addresses = []
-        for tensor in tensors:
-            if tensor is None:
-                layouts.append(None)
-            else:
-                addresses.append(address := tensor.data_ptr())
-                strides = tensor.is_contiguous() or tensor.stride()
-                alignment = address & _ALIGNMENT_MASK
-                layouts += tensor.shape, strides, tensor.dtype, tensor.device, alignment
-        key = tuple(layouts)
-        prepared = self._cache.get(key)
-        if prepared is None:
-            if len(self._cache) >= _CACHED_CALLS:
-                self._cache.clear()
-            prepared = self._cache[key] = self._prepare(tensors, options)
-        call, gpu, result_layouts = prepared
+    def launch(self, tensors: Any, options: tuple[Any, ...]) -> Tensors:
+        """The hot path. The first tensor is never None."""
+        key = options, tensors[0].shape
+        for repeat in self._cache.get(key, ()):
+            if (results := repeat(tensors)) is not None:
+                return results
+        if len(self._cache) >= _CACHED_KEYS:
+            self._cache.clear()
+        repeat = self._prepare(tensors, options)
+        self._cache[key] = (repeat, *self._cache.get(key, ()))[:_CALLS_PER_KEY]
+        return cast(Tensors, repeat(tensors))
 
-        words = call.words[:]
-        if gpu is None:
-            empty, stream = _empty_strided_cpu, 0
-        elif gpu == _current_gpu():
-            empty = _empty_strided_cuda
-            stream = words[STREAM] = _raw_stream(gpu)
-        else:
-            with torch.cuda.device(gpu):
-                return self.launch(tensors, options)
-
-        results: list[Tensor | None] = [None] * len(self.results)
-        for place, layout in result_layouts:
-            result = results[place] = empty(*layout)
-            addresses.append(result.data_ptr())
-        for word, address in zip(call.address_words, addresses):  # noqa: B905 (keywords cost time)
-            words[word] = address
-        if call.workspace_bytes:
-            # Freed on return: torch reuses it only for later work on this stream.
-            workspace = empty((call.workspace_bytes,), (1,), torch.uint8)
-            words[WORKSPACE] = workspace.data_ptr()
-
-        start = words.buffer_info()[0]
-        if status := run(call.device, start, start + call.exec_offset) or poll(call.device, stream):
-            raise _library.failure(status)
-        return results
-
-    def _prepare(self, tensors: Tensors, options: tuple[Any, ...]) -> _Prepared:
+    def _prepare(self, tensors: Tensors, options: tuple[Any, ...]) -> Repeat:
         named_options = dict(zip(self.options, options, strict=True))
         packed = _options.pack(self.operation, named_options)
         device = self._common_device(tensors)
@@ -143,12 +93,7 @@ class Launcher:
         views = {name: self._view(name, tensor) for name, tensor in named if tensor is not None}
         kernel, last = named_options.get("kernel"), _options.pack_last(named_options)
         call = Call(_open(device), self._signature, packed, views, kernel, last)
-        layouts = [
-            (place, (tuple(result.shape), result.stride(), result.dtype))
-            for place, result in enumerate(results)
-            if result is not None
-        ]
-        return _Prepared(call, device.index if device.type == "cuda" else None, layouts)
+        return repeater(call, device, tensors, results)
 
     def _common_device(self, tensors: Tensors) -> torch.device:
         named = zip(self.tensors, tensors, strict=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,6 +67,12 @@ def _empty_gradient(backward: Backward, name: str) -> Tensor | None:
     return tensor.new_empty(tensor.shape) if name in backward.wanted else None
 
 
+def _spared_logits(call: Mapping[str, Any]) -> str:
+    """The weights of a softmax over the best experts say all that its gradient needs."""
+    best = call["bias"] is None and call["groups"] == 1 and not call["replay"]
+    return "logits" if best and call["score"] == "softmax" and call["renormalize"] else ""
+
+
 def _experts_gradient(backward: Backward) -> dict[str, Tensor | None]:
     outputs, gradients = parameter_gradients(backward, _EXPERT_PARAMETERS)
     dx, dweights = _empty_gradient(backward, "x"), _empty_gradient(backward, "weights")
@@ -109,6 +116,7 @@ _layer = Operator(
     saves=dict.fromkeys(
         ("x", *_LAYER_PARAMETERS), f"{_EXPERTS_SAVED} router router_bias logits ids"
     ),
+    spares=_spared_logits,
     gradient=_layer_gradient,
 )
 
@@ -213,7 +221,8 @@ def layer(
     """
     operands = autocast((x, router, router_bias, w1, b1, w2, b2))
     routing = (top_k, score, renormalize, scale, groups, keep_groups, group_score, ids is not None)
-    options = (*routing, activation, gate_layout, alpha, beta, limit, needs_grad(operands), kernel)
-    tensors = (*operands, widened(bias), ids, expert_map)
-    results = _layer(tensors, options, buffers(accumulate, _LAYER_PARAMETERS))
+    expert_options = (activation, gate_layout, alpha, beta, limit, needs_grad(operands), kernel)
+    given_routing = (widened(bias), ids, expert_map)
+    carried = buffers(accumulate, _LAYER_PARAMETERS)
+    results = _layer(operands + given_routing, routing + expert_options, carried)
     return results[0], results[1], results[2]

@@ -16,8 +16,9 @@ from torch.autograd.function import once_differentiable
 from torch.compiler import is_dynamo_compiling
 
 from libmoe._library import SIGNATURES
-from libmoe.torch._launch import Allocate, Launcher, Tensors
+from libmoe.torch._launch import Allocate, Launcher
 from libmoe.torch._options import SCHEMA_TYPES
+from libmoe.torch._repeat import Tensors
 
 _library = torch.library.Library("libmoe", "DEF")
 _PLAIN = {type(None), Tensor, torch.nn.Parameter}
@@ -131,6 +132,7 @@ class Operator:
     results, allocate: what it returns, and how to make it. A result that is not made is None.
     differentiable: the results that take a gradient.
     saves: for each argument that has a gradient, the arguments and results that computing it reads.
+    spares: given the arguments, those of the saved that this call's gradients do without.
     """
 
     def __init__(
@@ -144,8 +146,9 @@ class Operator:
         results: str = "out",
         allocate: Allocate,
         differentiable: str = "out",
-        saves: Mapping[str, str],
-        gradient: Gradient,
+        saves: Mapping[str, str] | None = None,
+        spares: Callable[[Mapping[str, Any]], str] = lambda _: "",
+        gradient: Gradient = lambda _: {},
     ) -> None:
         self._launcher = launcher = Launcher(
             operation or name, tensors.split(), options.split(), results.split(), allocate
@@ -154,7 +157,8 @@ class Operator:
         self._nothing_carried = (None,) * len(self._carried)
         self._arguments = (*launcher.tensors, *launcher.options, *self._carried)
         self._differentiable = differentiable.split()
-        self._saves = {argument: names.split() for argument, names in saves.items()}
+        self._saves = {argument: names.split() for argument, names in (saves or {}).items()}
+        self._spares = spares
         self._gradient = gradient
 
         arguments = [f"Tensor? {name}" for name in launcher.tensors]
@@ -207,7 +211,7 @@ class Operator:
 
         ctx.wanted = {name for name in self._saves if getattr(values[name], "requires_grad", False)}
         ctx.saved_names = sorted({name for wanted in ctx.wanted for name in self._saves[wanted]})
-        values |= results
+        values |= results | dict.fromkeys(self._spares(values).split())
         ctx.save_for_backward(*[values[name] for name in ctx.saved_names])
         # Gradient buffers change between forward and backward, which saved tensors must not.
         ctx.kept = {name: values[name] for name in (*self._launcher.options, *self._carried)}

@@ -30,14 +30,17 @@ _MEMBERS = {
     **dict.fromkeys(("scale", "alpha", "beta"), "float"),
     "limit": "float?",
 }
+_LAST_MEMBERS = ("overwrite_h", "keep_unrouted")
 # C reads 0 as "the default", which is not what a caller who wrote 0 means.
 _NEVER_ZERO = {"scale", "alpha", "limit", "groups", "keep_groups", "align", "capacity"}
 
 # The options that are no member of an argument struct decide which results there are.
 SCHEMA_TYPES = _MEMBERS | {
+    **dict.fromkeys(_LAST_MEMBERS, "bool"),
     "train": "bool",
     "dtype": "ScalarType",
     "local_experts": "SymInt",
+    "token_count": "SymInt?",
     "kernel": "str?",
 }
 
@@ -67,4 +70,4 @@ def pack(operation: str, options: Mapping[str, Any]) -> bytes:
 
 def pack_last(options: Mapping[str, Any]) -> bytes:
     """The member that follows an argument struct's last tensor, with its padding."""
-    return struct.pack("i4x", options["overwrite_h"]) if "overwrite_h" in options else b""
+    return b"".join(struct.pack("i4x", options[name]) for name in _LAST_MEMBERS if name in options)

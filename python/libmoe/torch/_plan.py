@@ -1,12 +1,14 @@
 """Plans: where each slot lies in expert order."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from torch import Tensor
 
 from libmoe._library import Error
 from libmoe.torch import _writers
+from libmoe.torch._operators import Operator
 from libmoe.torch._tensors import indices
 
 
@@ -54,6 +56,25 @@ def _rows_needed(slots: int, experts: int, align: int | None, capacity: int | No
     return slots + min(experts, slots) * (align - 1) if align and align > 1 else slots
 
 
+def _empty_plan(call: SimpleNamespace) -> dict[str, Tensor]:
+    if (call.tokens is None) != (call.token_count is None):
+        raise Error("plan: tokens and token_count go together")
+    if call.local_experts < 0:
+        raise Error(f"plan: experts is {call.local_experts}")
+    rows = _rows_needed(call.ids.numel(), call.local_experts, call.align, call.capacity)
+    return empty_maps(call.ids, call.ids.shape, call.local_experts, rows, call.token_count)
+
+
+_plan = Operator(
+    "plan",
+    tensors="ids tokens expert_map",
+    options="align capacity local_experts token_count",
+    results=" ".join(Plan._fields),
+    allocate=_empty_plan,
+    differentiable="",
+)
+
+
 def plan(
     ids: Tensor,
     experts: int,
@@ -74,16 +95,7 @@ def plan(
         tokens: [S], ascending: each slot's token. It needs `token_count`, which is T.
         expert_map: [E] each expert's local number, or -1 for one that lives elsewhere.
     """
-    if (tokens is None) != (token_count is None):
-        raise Error("plan: tokens and token_count go together")
-    if experts < 0:
-        raise Error(f"plan: experts is {experts}")
-    rows = _rows_needed(ids.numel(), experts, align, capacity)
-    maps = empty_maps(ids, ids.shape, experts, rows, token_count)
-    _writers.plan(
-        maps, ids=ids, tokens=tokens, expert_map=expert_map, align=align, capacity=capacity
-    )
-    return Plan(**maps)
+    return Plan(*_plan((ids, tokens, expert_map), (align, capacity, experts, token_count)))
 
 
 def plan_chunks(sizes: Tensor, order: Tensor, rows: int) -> tuple[Tensor, Tensor]:

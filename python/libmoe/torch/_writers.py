@@ -5,7 +5,8 @@ from libmoe.torch._options import ACTIVATION, ROUTING
 
 route = Writer("route", ROUTING)
 route_grad = Writer("route_grad", ROUTING)
-plan = Writer("plan", "align capacity")
+plan = Writer("plan", "align capacity keep_unrouted")
+plan_sorted = Writer("plan_sorted", "capacity")
 plan_chunks = Writer("plan_chunks")
 gather = Writer("gather")
 combine = Writer("combine")

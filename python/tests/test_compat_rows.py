@@ -1,8 +1,6 @@
-"""Each adapter against a plain statement of what its namesake returns.
+"""Each adapter that routes or moves rows against a plain statement of what its namesake returns."""
 
-The CPU gets small shapes. The GPU gets those of each library's own test suite.
-"""
-
+import contextlib
 import itertools
 
 import pytest
@@ -10,127 +8,26 @@ import torch
 
 import libmoe
 import plain
-from libmoe.compat import flag_gems, megablocks, sonicmoe, transformer_engine, vllm
-from plain import DTYPES, TOLERANCES, assert_near, compare, layer_tensors, normal
-
-
-def on_devices(name, small, upstream):
-    """Parametrizes a test with the device and one more argument."""
-    cases = [("cpu", value) for value in small]
-    cases += [pytest.param("cuda", value, marks=pytest.mark.gpu) for value in (*small, *upstream)]
-    return pytest.mark.parametrize(("device", name), cases, indirect=["device"], ids=str)
-
-
-# ---- SonicMoE ----
-
-SONIC_ACTIVATIONS = {
-    "swiglu": {"activation": "silu"},
-    "geglu": {"activation": "gelu_tanh"},
-    "reglu": {"activation": "relu"},
-    "relu_sq": {"activation": "relu2", "gate_layout": "none"},
-    "relu": {"activation": "relu", "gate_layout": "none"},
-    "gelu": {"activation": "gelu_tanh", "gate_layout": "none"},
-    "silu": {"activation": "silu", "gate_layout": "none"},
-}
-
-
-def sonic_layer(x, router, w1, w2, top_k, b1=None, b2=None, **options):
-    w1, w2 = w1.permute(1, 2, 0), w2.permute(1, 2, 0)
-    return sonicmoe.moe_TC_softmax_topk_layer(x, router, w1, b1, w2, b2, top_k, 0, **options)
-
-
-@on_devices(
-    "shape",
-    [(9, 16, 8, 4, 2)],
-    [
-        (8192, 768, 256, 128, 8),
-        (8192, 768, 512, 64, 4),
-        (8192, 768, 1024, 32, 2),
-        (8192, 1536, 256, 128, 8),
-        (8192, 1536, 512, 64, 4),
-        (8192, 1536, 1024, 32, 2),
-        (8192, 4096, 256, 256, 16),
-        (8192, 4096, 512, 128, 8),
-        (8192, 4096, 1024, 64, 4),
-    ],
-)
-def test_sonicmoe_layer(device, shape):
-    *sizes, experts, top_k = shape
-    tensors = layer_tensors(*sizes, experts, dtype=torch.bfloat16)
-    for bias, weight in (("b1", "w1"), ("b2", "w2")):
-        tensors[bias] = normal(*tensors[weight].shape[:2], dtype=torch.bfloat16)
-    rounded = torch.nn.functional.linear(tensors["x"], tensors["router"])
-    ids = rounded.argsort(descending=True, stable=True)[:, :top_k]
-
-    def expected(**arguments):
-        return plain.layer(**arguments, ids=ids, renormalize=True, gate_layout="interleaved")
-
-    compare(sonic_layer, expected, tensors | {"top_k": top_k}, torch.bfloat16)
-    out, logits, counts = sonic_layer(**tensors, top_k=top_k, is_inference_mode_enabled=True)
-    assert not out.requires_grad
-    assert (logits.dtype, counts.dtype) == (torch.bfloat16, torch.int32)
-    assert torch.equal(logits, rounded)
-    assert torch.equal(counts, ids.flatten().bincount(minlength=experts))
-
-
-@pytest.mark.parametrize("norm", [False, True])
-@pytest.mark.parametrize("activation", list(sonicmoe.ActivationType))
-def test_sonicmoe_options(device, activation, norm):
-    theirs = {"activation_type": activation, "is_softmax_over_topk": False, "norm_topk_probs": norm}
-    ours = SONIC_ACTIVATIONS[activation.value] | {"renormalize": norm}
-    compare(
-        lambda **tensors: sonic_layer(**tensors, **theirs, concat_layout=True),
-        lambda **tensors: plain.layer(**tensors, **ours),
-        layer_tensors(gated="gate_layout" not in ours) | {"top_k": 2},
-    )
-
-
-def test_sonicmoe_compiles(device):
-    tensors = layer_tensors() | {"top_k": 2}
-    compiled = torch.compile(sonic_layer, fullgraph=True, backend="aot_eager")
-    options = {"renormalize": True, "gate_layout": "interleaved"}
-    compare(compiled, lambda **arguments: plain.layer(**arguments, **options), tensors)
-
-
-@on_devices("shape", [(9, 16, 8, 4)], [(8192, 768, 256, 32)])
-def test_sonicmoe_general_routing(device, shape):
-    tensors = layer_tensors(*shape, dtype=torch.bfloat16)
-    experts = len(tensors.pop("router"))
-    chosen = torch.rand(shape[0], experts) < 0.2
-    chosen[0], chosen[1] = True, False
-    tokens, ids = (column.int() for column in chosen.nonzero().T)
-
-    def general(x, weights, w1, w2):
-        w1, w2 = w1.permute(1, 2, 0), w2.permute(1, 2, 0)
-        out, counts = sonicmoe.moe_general_routing_inputs(
-            x, weights, tokens, ids, w1, None, w2, None, experts, 0, sonicmoe.ActivationType.SWIGLU
-        )
-        assert torch.equal(counts, chosen.sum(0))
-        return out
-
-    def expected(**arguments):
-        return plain.experts(**arguments, ids=ids, tokens=tokens, gate_layout="interleaved")
-
-    weights = normal(len(ids), dtype=torch.bfloat16)
-    compare(general, expected, tensors | {"weights": weights}, torch.bfloat16)
-
+from libmoe.compat import flag_gems, megablocks, transformer_engine, vllm
+from plain import DTYPES, TOLERANCES, assert_near, compare, normal
+from shapes import on_devices
 
 # ---- MegaBlocks ----
 
 
-def megablocks_sort(slots, experts):
+def megablocks_sort(slots, experts, padding=128):
     """indices, bin_ids, bins and padded_bins. The sort is not stable, and need not be."""
     indices = torch.randperm(slots)
     bin_ids = torch.randint(experts, (slots,)).sort().values
     counts = bin_ids.bincount(minlength=experts)
-    padded = (counts + 127) // 128 * 128
+    padded = -(-counts // padding) * padding
     return [tensor.int() for tensor in (indices, bin_ids, counts.cumsum(0), padded.cumsum(0))]
 
 
 @pytest.mark.parametrize("layout", ["packed", "padded", "binned"])
 @on_devices(
     "shape",
-    [(4, 2, 2, 2), (50, 1, 4, 1), (33, 24, 64, 4)],
+    [(4, 2, 2, 1), (4, 2, 2, 2), (4, 2, 2, 4), (50, 1, 4, 1), (33, 24, 64, 4)],
     [
         (*sizes, experts, top_k)
         for sizes in ((1024, 1), (1024, 1536), (16384, 1), (16384, 768))
@@ -178,6 +75,29 @@ def test_megablocks(device, layout, shape):
     assert_near(got, expected, 5e-4)
 
 
+@pytest.mark.parametrize("padding", [1, 128, 512])
+def test_megablocks_takes_any_padding(device, padding):
+    indices, bin_ids, bins, padded_bins = megablocks_sort(40, 2, padding)
+    x = torch.arange(1.0, 41)[:, None]
+    rows = megablocks.padded_gather(x, indices, bin_ids, None, bins, padded_bins, 1)
+    assert rows.shape == (padded_bins[-1], 1)
+    assert torch.equal(rows[rows != 0], indices + 1)
+
+
+def test_megablocks_reports_a_slot_that_comes_twice(device):
+    indices, bin_ids, bins, _ = megablocks_sort(8, 2)
+    indices[0] = indices[1]
+
+    def scatter_and_wait():
+        megablocks.scatter(torch.randn(8, 4), indices, bin_ids, None, bins, 2)
+        libmoe.torch.synchronize(device)
+
+    with pytest.raises(libmoe.Error, match="index"):
+        scatter_and_wait()
+    with contextlib.suppress(libmoe.Error):  # from the threads that were still at work
+        libmoe.torch.synchronize(device)
+
+
 def test_megablocks_refuses_a_sort_of_other_tokens(device):
     indices, bin_ids, bins, _ = megablocks_sort(8, 2)
     with pytest.raises(libmoe.Error, match="T = "):
@@ -192,7 +112,7 @@ def test_megablocks_refuses_a_sort_of_other_tokens(device):
 def vllm_permute(x, ids, expert_map, experts, local, scratch=()):
     slots = torch.arange(ids.numel(), dtype=torch.int32).view_as(ids)
     outputs = (
-        x.new_empty(ids.numel(), x.shape[1]),
+        x.new_ones(ids.numel(), x.shape[1]),
         torch.empty(local + 1, dtype=torch.int64),
         torch.empty_like(slots),
         torch.full((ids.numel(),), ids.numel(), dtype=torch.int32),
@@ -233,6 +153,7 @@ def test_vllm(device, ranks, shape):
         assert torch.equal(source[:owned], order[:owned])
         assert (source[owned:] == ids.numel()).all()
         assert torch.equal(rows[:owned], x[order[:owned] // top_k])
+        assert (rows[owned:] == 1).all()
 
     prepared = torch.empty_like(first), torch.empty_like(inverse)
     vllm.moe_prepare_scatter(ids, ids, expert_map, experts, local, *prepared, *scratch)
@@ -243,10 +164,24 @@ def test_vllm(device, ranks, shape):
     assert_near(out, x * (weights * (keys < local)).sum(1, keepdim=True), 4e-3)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn], ids=str)
+@on_devices(
+    "shape",
+    [(5, 16, 1), (8, 64, 6), (64, 64, 6), (384, 64, 1)],
+    list(itertools.product((1, 7, 33, 64, 128), (2048,), (1, 6, 8))),
+)
+def test_vllm_permutes_any_dtype(device, dtype, shape):
+    tokens, hidden, top_k = shape
+    x, ids = torch.randn(tokens, hidden).to(dtype), torch.randint(16, (tokens, top_k))
+    rows = vllm_permute(x, ids, None, 16, 16)[0]
+    assert torch.equal(rows.float(), x.float()[ids.flatten().argsort(stable=True) // top_k])
+
+
 @pytest.mark.parametrize(
     ("expert_map", "offsets", "inverse", "kept"),
     [
         (None, [0, 1, 2, 3, 3], [0, -1, 1, -1, 2], [1, 0, 1, 0, 1]),
+        (None, [0, 1, 2], [0, 2, 1, 3, 4], [1, 0, 1, 0, 0]),
         ([0, 1, -1, -1], [0, 1, 2], [0, 2, 1, 3, 4], [1, 0, 1, 0, 0]),
     ],
 )
@@ -268,7 +203,23 @@ def test_vllm_shuffle_rows(device, dtype):
     assert vllm.moe_permute_unpermute_supported()
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@on_devices("tokens", [1, 16], [32, 64, 128, 256, 512, 1024])
+def test_vllm_shuffles_and_repeats_rows(device, dtype, tokens):
+    for hidden in (1, 128, 256, 512, 1024, 2048, 4096):
+        x = torch.randn(tokens, hidden).to(dtype)
+        for index in (torch.randperm(tokens), torch.randint(tokens, (2 * tokens,))):
+            out = x.new_empty(len(index), hidden)
+            vllm.shuffle_rows(x, index.int(), out)
+            assert torch.equal(out, x[index])
+
+
 # ---- Transformer Engine ----
+
+
+def bits(tensor):
+    """FP8 can be neither indexed nor compared as it is."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
 def chunks(rows, count):
@@ -278,18 +229,43 @@ def chunks(rows, count):
     return sizes.int(), order.int(), torch.cat([runs[index] for index in order.tolist()])
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@on_devices("shape", [(0, 4, 2), (20, 5, 7)], [(4096, 4096, count) for count in (7, 16, 32, 128)])
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+@on_devices(
+    "shape",
+    [(0, 4096), (10, 16), (12, 16), (20, 5), (23, 16)],
+    [(rows, 4096) for rows in (2039, 2048, 4096, 8192, 10240, 20480)],
+)
 def test_chunk_sort(device, dtype, shape):
-    rows, hidden, count = shape
-    sizes, order, source = chunks(rows, count)
-    x, probs = normal(rows, hidden, dtype=dtype), normal(rows)
-    assert torch.equal(transformer_engine.moe_sort_chunks_by_index(x, sizes, order), x[source])
-    results = transformer_engine.moe_sort_chunks_by_index_with_probs(x, probs, sizes, order)
-    for result, leaf in zip(results, (x, probs), strict=True):
-        grad = torch.randn_like(result)
-        assert torch.equal(result, leaf[source])
-        assert torch.equal(torch.autograd.grad(result, leaf, grad)[0][source], grad)
+    x, probs = normal(*shape, dtype=dtype), normal(shape[0])
+    grads = [torch.randn(leaf.shape).to(leaf.dtype) for leaf in (x, probs)]
+    for experts, ranks in itertools.product((7, 8, 16), (1, 2, 8)):
+        sizes, order, source = chunks(len(x), experts * ranks)
+        rows = transformer_engine.moe_sort_chunks_by_index(x, sizes, order)
+        results = transformer_engine.moe_sort_chunks_by_index_with_probs(x, probs, sizes, order)
+        assert torch.equal(bits(rows), bits(results[0]))
+        for result, leaf, grad in zip(results, (x, probs), grads, strict=True):
+            assert torch.equal(bits(result), bits(leaf)[source])
+            assert torch.equal(bits(*torch.autograd.grad(result, leaf, grad))[source], bits(grad))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@on_devices("shape", [(9, 5)], [(4096, 2880)])
+def test_chunk_sort_by_any_permutation(device, dtype, shape):
+    x, probs, row_map = torch.randn(shape).to(dtype), torch.rand(shape[0]), torch.randperm(shape[0])
+    for forward, index in ((True, row_map.argsort()), (False, row_map)):
+        got = transformer_engine.sort_chunks_by_map(x, row_map.int(), probs, *shape, forward)
+        assert all(map(torch.equal, got, (x[index], probs[index])))
+
+
+def test_chunk_sort_compiles(device):
+    sizes, order, source = chunks(20, 14)
+    sort = transformer_engine.moe_sort_chunks_by_index_with_probs
+    compiled = torch.compile(sort, fullgraph=True, backend="aot_eager")
+    compare(
+        lambda x, probs: compiled(x, probs, sizes, order),
+        lambda x, probs: (x[source], probs[source]),
+        {"x": normal(20, 8), "probs": normal(20)},
+    )
 
 
 def test_chunk_sort_by_map_with_strides(device):
