@@ -28,7 +28,7 @@ static bool read_header(const char *header, size_t data_bytes, tensor_set *set) 
 
 static const char *const spellings[] = {
     "{" FIRST "," SECOND "}",
-    "{" SECOND "," FIRST ",'__metadata__':{'k':'\\u00e9'}}       ",
+    "{" SECOND "," FIRST ",'__metadata__':{'k':'\\u00e9\\u0000'}}       ",
     "{'__metadata__':null," TENSOR("empty", "F32", "[0,3]", "[1,1]") "," SECOND "," FIRST "}",
     "{ " FIRST ",\n'b': {'data_offsets': [1, 5], 'shape': [1, 1], 'dtype': 'I32'} }\n",
 };
@@ -50,7 +50,8 @@ static const char *const bad_headers[][2] = {
     {"{'a':1}", "tensor 'a': expected a dtype"},
     {"{'__metadata__':[]}", "__metadata__ is not an object"},
     {"{'__metadata__':{'k':2}}", "metadata 'k' is not a string"},
-    {ONE("F64", "[1]", "[0,8]"), "dtype 'F64'"},
+    {ONE("I16", "[2]", "[0,4]"), "dtype 'I16'"},
+    {ONE("F64", "[1]", "[0,4]"), "needs 8 bytes"},
     {ONE("F32", "[]", "[0,4]"), "0 axes"},
     {ONE("F32", "[1,1,1,1]", "[0,4]"), "4 axes"},
     {ONE("F32", "1", "[0,4]"), "shape is not a list"},
@@ -97,6 +98,21 @@ START_TEST(what_is_saved_is_loaded) {
     ck_assert_str_eq(shell(0, "ls"), "file\n");
 }
 
+START_TEST(doubles_are_read_as_f32) {
+    struct {
+        uint64_t length;
+        char header[56];
+        double values[2];
+    } bytes = {56, "{\"a\":{\"dtype\":\"F64\",\"shape\":[2],\"data_offsets\":[0,16]}} ", {0.1, -3}};
+    tensor_set set;
+    FILE *file = fmemopen(&bytes, sizeof bytes, "r");
+    ck_assert_msg(safetensors_read(file, sizeof bytes, NULL, &set), "%s", failure());
+    const moe_tensor a = set_find(&set, "a");
+    ck_assert(a.dtype == MOE_F32 && load_value(&a, 0, 0) == 0.1F && load_value(&a, 1, 0) == -3);
+    set_free(&set);
+    (void)fclose(file);
+}
+
 START_TEST(every_truncation_is_refused) {
     char bytes[1024];
     save_example("file");
@@ -135,6 +151,7 @@ Suite *safetensors_suite(void) {
     add_in_folder(suite, order_and_padding_do_not_matter, COUNT_OF(spellings));
     add_in_folder(suite, a_bad_header_is_refused_by_cause, COUNT_OF(bad_headers));
     add_in_folder(suite, what_is_saved_is_loaded, 1);
+    add_in_folder(suite, doubles_are_read_as_f32, 1);
     add_in_folder(suite, every_truncation_is_refused, 1);
     add_in_folder(suite, an_oversized_header_is_refused, 1);
     add_in_folder(suite, a_models_weights_are_refused_unread, 1);

@@ -19,6 +19,7 @@ static const char *const dtype_names[MOE_DTYPE_COUNT] = {"",    "F32", "F16", "B
 typedef struct entry {
     const char *name;
     moe_tensor tensor;
+    bool doubles; /* in the file; the tensor is f32 */
     json_int_t begin, end;
 } entry;
 
@@ -46,14 +47,16 @@ static bool parse_entry(json_t *description, entry *found) {
     if (json_unpack_ex(description, &error, 0, "{s:s, s:o, s:[II!]}", "dtype", &dtype, "shape",
                        &shape, "data_offsets", &found->begin, &found->end))
         return fail("expected a dtype, a shape and two data_offsets (%s)", error.text);
+    found->doubles = same(dtype, "F64");
     for (int32_t i = 1; i < MOE_DTYPE_COUNT; i++)
-        if (same(dtype, dtype_names[i]))
+        if (same(found->doubles ? "F32" : dtype, dtype_names[i]))
             found->tensor.dtype = i;
     if (!moe_present(&found->tensor))
-        return fail("dtype '%.40s' is not one of F32, F16, BF16, I32, I64 and U8", dtype);
+        return fail("dtype '%.40s' is not one of F64, F32, F16, BF16, I32, I64 and U8", dtype);
     if (!parse_shape(shape, &found->tensor))
         return false;
-    const int64_t bytes = moe_elements(&found->tensor) * moe_dtype_bytes(found->tensor.dtype);
+    const int64_t bytes =
+        moe_elements(&found->tensor) * (found->doubles ? 8 : moe_dtype_bytes(found->tensor.dtype));
     if (found->begin < 0 || found->end < found->begin || found->end - found->begin != bytes)
         return fail("its shape needs %" PRId64 " bytes, but its data_offsets are [%lld,%lld]",
                     bytes, found->begin, found->end);
@@ -88,6 +91,19 @@ static bool read_bytes(FILE *file, void *to, size_t bytes) {
            fail("%s", ferror(file) ? strerror(errno) : "truncated while it was read");
 }
 
+static bool read_entry(FILE *file, const entry *which, tensor_set *set) {
+    void *data = set_add(set, which->name, which->tensor)->mem.handle;
+    if (!which->doubles)
+        return read_bytes(file, data, (size_t)(which->end - which->begin));
+    for (int64_t i = 0; i < moe_elements(&which->tensor); i++) {
+        double value = 0;
+        if (!read_bytes(file, &value, sizeof value))
+            return false;
+        ((float *)data)[i] = (float)value;
+    }
+    return true;
+}
+
 static bool read_metadata(json_t *metadata, tensor_set *set) {
     if (!metadata || json_is_null(metadata))
         return true;
@@ -103,8 +119,7 @@ static bool read_metadata(json_t *metadata, tensor_set *set) {
     return true;
 }
 
-static bool read_tensors(FILE *file, json_t *header, uint64_t data_bytes, set_filter wanted,
-                         tensor_set *set) {
+static bool read_tensors(FILE *file, json_t *header, uint64_t data_bytes, tensor_set *set) {
     entry *entries = allocate(json_object_size(header), sizeof *entries);
     size_t count = 0;
     bool ok = true;
@@ -118,10 +133,9 @@ static bool read_tensors(FILE *file, json_t *header, uint64_t data_bytes, set_fi
              fail("tensor '%.100s': %s", name, failure());
     }
     qsort(entries, count, sizeof *entries, by_position);
-    ok = ok && check_coverage(entries, count, data_bytes) && (!wanted || wanted(set));
+    ok = ok && check_coverage(entries, count, data_bytes);
     for (const entry *each = entries; ok && each < entries + count; each++)
-        ok = read_bytes(file, set_add(set, each->name, each->tensor)->mem.handle,
-                        (size_t)(each->end - each->begin));
+        ok = read_entry(file, each, set);
     free(entries);
     return ok;
 }
@@ -135,7 +149,8 @@ static json_t *read_header(FILE *file, size_t length) {
     json_error_t error;
     if (read && length > MAX_JSON_BYTES)
         fail("the header has %zu bytes of JSON, and the limit is %d", length, MAX_JSON_BYTES);
-    else if (read && !(header = json_loadb(chars, length, JSON_REJECT_DUPLICATES, &error)))
+    else if (read &&
+             !(header = json_loadb(chars, length, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &error)))
         fail("the header is not valid JSON: %s, at byte %d", error.text, error.position);
     free(chars);
     return header;
@@ -158,7 +173,8 @@ bool safetensors_read(FILE *file, uint64_t size, set_filter wanted, tensor_set *
     json_t *header = read_header(file, length);
     const bool ok = header && (json_is_object(header) || fail("the header is not an object")) &&
                     read_metadata(json_object_get(header, "__metadata__"), set) &&
-                    read_tensors(file, header, size - sizeof length - length, wanted, set);
+                    (!wanted || wanted(set)) &&
+                    read_tensors(file, header, size - sizeof length - length, set);
     json_decref(header);
     if (!ok)
         set_free(set);
