@@ -1,5 +1,7 @@
 #include "suites.h"
 
+#include "../support/runner.h"
+
 int main(void) {
     Suite *suite = suite_create("cluster");
     TCase *tests = tcase_create("cluster");
@@ -8,9 +10,5 @@ int main(void) {
     add_fault_tests(tests);
     add_placement_tests(tests);
     suite_add_tcase(suite, tests);
-    SRunner *runner = srunner_create(suite);
-    srunner_run_all(runner, CK_ENV);
-    const int failed = srunner_ntests_failed(runner);
-    srunner_free(runner);
-    return failed != 0;
+    return run_all((Suite *const[]){suite, NULL}, CK_FORK_GETENV);
 }

@@ -1,4 +1,6 @@
 /* The nccl transport on a communicator that the caller made, and still owns afterwards. */
+#include "../support/runner.h"
+
 #include <check.h>
 #include <moe/parallel.h>
 #include <nccl.h>
@@ -33,10 +35,5 @@ int main(void) {
     TCase *tests = tcase_create("nccl");
     tcase_add_test(tests, takes_the_callers_communicator);
     suite_add_tcase(suite, tests);
-    SRunner *runner = srunner_create(suite);
-    srunner_set_fork_status(runner, CK_NOFORK); /* CUDA does not survive a fork */
-    srunner_run_all(runner, CK_ENV);
-    const int failed = srunner_ntests_failed(runner);
-    srunner_free(runner);
-    return failed != 0;
+    return run_all((Suite *const[]){suite, NULL}, CK_NOFORK); /* CUDA does not survive a fork */
 }

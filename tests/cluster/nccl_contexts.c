@@ -1,4 +1,6 @@
 /* The nccl transport on a machine with several GPUs, with stand-ins for the calls that it makes. */
+#include "../support/runner.h"
+
 #include <check.h>
 #include <cuda.h>
 #include <cuda_runtime_api.h>
@@ -93,9 +95,5 @@ int main(void) {
     TCase *tests = tcase_create("contexts");
     tcase_add_loop_test(tests, makes_a_context_on_its_own_device_alone, 0, 2);
     suite_add_tcase(suite, tests);
-    SRunner *runner = srunner_create(suite);
-    srunner_run_all(runner, CK_ENV);
-    const int failed = srunner_ntests_failed(runner);
-    srunner_free(runner);
-    return failed != 0;
+    return run_all((Suite *const[]){suite, NULL}, CK_FORK);
 }

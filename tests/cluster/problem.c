@@ -38,11 +38,10 @@ static moe_tensor normal(bool present, int64_t first, int64_t second, int64_t th
 
 /* An empty run has null memory. */
 static moe_tensor run_of(moe_tensor tensor, int64_t begin, int64_t end) {
-    if (moe_present(&tensor)) {
-        tensor.mem.offset += (uint64_t)(begin * tensor.stride[0] * moe_dtype_bytes(tensor.dtype));
-        tensor.mem = begin < end ? tensor.mem : (moe_mem){0};
-        tensor.shape[0] = end - begin;
-    }
+    if (!moe_present(&tensor))
+        return tensor;
+    tensor = part_of(tensor, begin, end - begin);
+    tensor.mem = begin < end ? tensor.mem : (moe_mem){0};
     return tensor;
 }
 

@@ -1,6 +1,8 @@
 /* Tests of the moe command and of the harness behind it. */
 #include "shell.h"
 
+#include "../support/runner.h"
+
 #include <stdlib.h>
 
 Suite *arguments_suite(void);
@@ -21,12 +23,5 @@ int main(void) {
                              check_suite(),
                              bench_suite(),
                              NULL};
-    SRunner *runner = srunner_create(NULL);
-    for (size_t i = 0; suites[i]; i++)
-        srunner_add_suite(runner, suites[i]);
-    srunner_set_fork_status(runner, CK_NOFORK); /* OpenMP does not survive a fork */
-    srunner_run_all(runner, CK_ENV);
-    const bool passed = srunner_ntests_run(runner) > 0 && srunner_ntests_failed(runner) == 0;
-    srunner_free(runner);
-    return passed ? EXIT_SUCCESS : EXIT_FAILURE;
+    return run_all(suites, CK_NOFORK); /* OpenMP does not survive a fork */
 }

@@ -2,6 +2,8 @@
  * loader and the driver read their settings once. */
 #include "driver.h"
 
+#include "../support/runner.h"
+
 #include <stdlib.h>
 
 int main(void) {
@@ -13,10 +15,5 @@ int main(void) {
         suite_add_tcase(suite, cases[i]);
     }
     unsetenv("MOE_OPENCL_FAMILY");
-    SRunner *runner = srunner_create(suite);
-    srunner_set_fork_status(runner, CK_FORK);
-    srunner_run_all(runner, CK_ENV);
-    const bool passed = srunner_ntests_run(runner) > 0 && srunner_ntests_failed(runner) == 0;
-    srunner_free(runner);
-    return passed ? EXIT_SUCCESS : EXIT_FAILURE;
+    return run_all((Suite *const[]){suite, NULL}, CK_FORK);
 }

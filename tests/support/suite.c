@@ -1,7 +1,8 @@
 #include "suite.h"
 
+#include "runner.h"
+
 #include <stdio.h>
-#include <stdlib.h>
 
 /* The exit status that CTest counts as a skip, for backends that need a GPU. */
 enum { NO_DEVICE = 77 };
@@ -29,16 +30,9 @@ int run_suites(Suite *const *suites) {
     }
     printf("Testing %s on %s\n", moe_describe(device).backend, moe_describe(device).name);
 
-    SRunner *runner = srunner_create(NULL);
-    for (; *suites; suites++)
-        srunner_add_suite(runner, *suites);
-    srunner_set_fork_status(runner, CK_NOFORK); /* GPU drivers do not survive a fork */
-    srunner_run_all(runner, CK_ENV);
-    const bool passed = srunner_ntests_run(runner) > 0 && srunner_ntests_failed(runner) == 0;
-    srunner_free(runner);
-
+    const int status = run_all(suites, CK_NOFORK); /* GPU drivers do not survive a fork */
     print_kernel_counts();
     reset_tensors();
     moe_close(device);
-    return passed ? EXIT_SUCCESS : EXIT_FAILURE;
+    return status;
 }
