@@ -86,21 +86,64 @@ moe_mem walk_take(moe_walk *walk, uint64_t bytes) {
     return mem;
 }
 
-static void run_kernel(moe_walk *walk, const moe_kernel *kernel, const moe_op *op,
-                       int64_t scratch_bytes) {
-    const moe_exec *exec = walk->exec;
+/* One run of a kernel. */
+typedef struct moe_kernel_run {
+    const moe_kernel *kernel;
+    moe_mem scratch;
+    const moe_op *op, *rider;
+} moe_kernel_run;
+
+/* The longest recipe, layer_grad from primitives alone, has 17. */
+enum { MOST_STEPS = 20 };
+
+struct moe_runs {
+    int count, copied;
+    moe_kernel_run runs[MOST_STEPS];
+    moe_any_args copies[MOST_STEPS];
+};
+
+static const moe_op *copy_op(struct moe_runs *list, const moe_op *op) {
+    return op ? memcpy(&list->copies[list->copied++], op, op->size) : NULL;
+}
+
+static moe_status list_run(struct moe_runs *list, moe_kernel_run run) {
+    if (list->copied + 1 + (run.rider != NULL) > MOST_STEPS)
+        return fail(MOE_UNSUPPORTED, "the call takes more than %d steps", MOST_STEPS);
+    run.op = copy_op(list, run.op);
+    run.rider = copy_op(list, run.rider);
+    list->runs[list->count++] = run;
+    return MOE_OK;
+}
+
+/* Runs a kernel. What the backend holds back is enqueued if this is the `last`, or if it fails. */
+static moe_status launch(const moe_walk *walk, moe_kernel_run run, bool last) {
     const moe_device *device = walk->device;
-    moe_launch launch = {device->state, exec->stream, walk_take(walk, (uint64_t)scratch_bytes),
-                         thread_error(), NULL};
-    if (walk->rider && device->backend->carries && (!exec->kernel || pins(exec->kernel, kernel)) &&
+    void *stream = walk->exec->stream;
+    const moe_launch details = {device->state, stream, run.scratch, thread_error(), run.rider};
+    const moe_status status = run.kernel->run(&details, run.op);
+    if (!device->backend->flush || (status == MOE_OK && !last))
+        return status;
+    if (status == MOE_OK)
+        return device->backend->flush(device->state, stream, thread_error());
+    moe_error later;
+    device->backend->flush(device->state, stream, &later);
+    return status;
+}
+
+static void choose_kernel(moe_walk *walk, const moe_kernel *kernel, const moe_op *op,
+                          int64_t scratch_bytes) {
+    const char *pin = walk->exec->kernel;
+    const moe_device *device = walk->device;
+    moe_kernel_run run = {kernel, walk_take(walk, (uint64_t)scratch_bytes), op, NULL};
+    if (walk->rider && device->backend->carries && (!pin || pins(pin, kernel)) &&
         device->backend->carries(device->state, kernel, op, walk->rider)) {
-        launch.rider = walk->rider;
+        run.rider = walk->rider;
         walk->rider = NULL;
     }
-    if (walk->launching)
-        walk->status = kernel->run(&launch, op);
-    if (walk->reporting && exec->on_step && walk->status == MOE_OK)
-        exec->on_step(exec->user, moe_signature_of(op->code)->name, kernel->name);
+    if (walk->runs)
+        walk->status = list_run(walk->runs, run);
+    else if (walk->launching)
+        walk->status = launch(walk, run, true);
 }
 
 /* Runs a checked call, and returns the name of what ran it. */
@@ -114,7 +157,7 @@ static const char *dispatch(moe_walk *walk, const moe_any_args *args, bool stric
 
     const uint64_t used = walk->used;
     if (kernel)
-        run_kernel(walk, kernel, &args->op, scratch_bytes);
+        choose_kernel(walk, kernel, &args->op, scratch_bytes);
     else if (composed)
         composed(walk, args);
     else if (strict)
@@ -204,19 +247,28 @@ static moe_status walk_call(moe_device *device, moe_any_args *args, const moe_ex
     if (status != MOE_OK || !facts.writes)
         return status;
 
-    moe_walk walk = {
-        .device = device, .exec = exec, .workspace = aligned_workspace(device, exec->workspace)};
-    walk.reporting = !launching;
+    struct moe_runs list;
+    list.count = list.copied = 0;
+    moe_walk walk = {.device = device,
+                     .exec = exec,
+                     .runs = &list,
+                     .workspace = aligned_workspace(device, exec->workspace)};
     choice->kernel = dispatch(&walk, args, strict);
     choice->workspace_bytes = walk.peak ? walk.peak + WORKSPACE_ALIGNMENT : 0;
-    if (walk.status != MOE_OK || !launching)
-        return walk.status;
+    status = walk.status;
+    if (status == MOE_OK && launching)
+        status = check_workspace(device, exec, choice->workspace_bytes);
 
-    walk.status = check_workspace(device, exec, choice->workspace_bytes);
-    walk.launching = walk.reporting = true;
-    if (walk.status == MOE_OK)
-        dispatch(&walk, args, strict);
-    return walk.status;
+    for (int i = 0; i < list.count && status == MOE_OK; i++) {
+        const moe_kernel_run run = list.runs[i];
+        if (launching)
+            status = launch(&walk, run, exec->on_step || i + 1 == list.count);
+        if (status != MOE_OK && run.op->code != args->op.code)
+            named(status, run.op);
+        if (status == MOE_OK && exec->on_step)
+            exec->on_step(exec->user, moe_signature_of(run.op->code)->name, run.kernel->name);
+    }
+    return status;
 }
 
 static moe_status enter(moe_device *device, const moe_op *op, const moe_exec *exec, bool launching,

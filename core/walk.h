@@ -1,5 +1,6 @@
-/* A walk takes a call through its recipes down to kernels. moe_query walks with launching off;
- * moe_run does the same, and walks again with it on, so a call that fails enqueues nothing. */
+/* A walk takes a call through its recipes down to kernels. moe_query and moe_run make the same
+ * walk, which lists the kernels. moe_run then launches the list, so a call that fails enqueues
+ * nothing. */
 #ifndef MOE_CORE_WALK_H
 #define MOE_CORE_WALK_H
 
@@ -11,11 +12,11 @@ enum { WORKSPACE_ALIGNMENT = 256 };
 typedef struct moe_walk {
     moe_device *device;
     const moe_exec *exec;
-    bool launching;
-    bool reporting;    /* calls exec->on_step */
-    moe_status status; /* after a failure, later steps do nothing */
-    moe_mem workspace; /* aligned */
-    uint64_t used;     /* a stack: a step gives back what it took, and a recipe may do so sooner */
+    struct moe_runs *runs; /* lists the kernels; may be NULL */
+    bool launching;        /* each kernel as soon as it is chosen */
+    moe_status status;     /* after a failure, later steps do nothing */
+    moe_mem workspace;     /* aligned */
+    uint64_t used; /* a stack: a step gives back what it took, and a recipe may do so sooner */
     uint64_t peak;
     const moe_op *rider; /* waits for the next kernel to carry it */
 } moe_walk;
@@ -23,14 +24,19 @@ typedef struct moe_walk {
 /* Checks one step of a recipe and runs it. `args` may be changed. */
 void walk_step(moe_walk *walk, moe_any_args *args);
 
-/* Two independent steps. The second rides in the kernel of the first, if the backend can do that.
- */
+/* Two steps. The second rides in the kernel of the first, if the backend can do that.  */
 void walk_together(moe_walk *walk, moe_any_args *first, moe_any_args *second);
+
+/* Initialises a moe_any_args. */
+#define ARGS(member, code, ...)                                                                    \
+    {                                                                                              \
+        .member = {.op = {sizeof(moe_##member##_args), code}, __VA_ARGS__ }                        \
+    }
 
 #define STEP(walk, member, code, ...)                                                              \
     do {                                                                                           \
         moe_any_args step;                                                                         \
-        step.member = (__typeof__(step.member)){.op = {sizeof step.member, code}, __VA_ARGS__};    \
+        step.member = (moe_##member##_args){.op = {sizeof step.member, code}, __VA_ARGS__};        \
         walk_step(walk, &step);                                                                    \
     } while (0)
 

@@ -33,14 +33,16 @@ void experts_recipe(moe_walk *walk, const moe_any_args *call) {
     const int64_t rows = grouped ? tokens : maps.token_of_row.shape[0];
 
     const moe_tensor a = walk_rows(walk, dtype, rows, params->w2.shape[2]);
-    STEP(walk, matmul_act, MOE_OP_MATMUL_ACT, .activation = args->activation, .x = args->x,
-         .index = maps.token_of_row, .offsets = maps.offsets, .w = params->w1, .bias = params->b1,
-         .h = args->h, .a = a);
+    moe_any_args up = ARGS(matmul_act, MOE_OP_MATMUL_ACT, .activation = args->activation,
+                           .x = args->x, .index = maps.token_of_row, .offsets = maps.offsets,
+                           .w = params->w1, .bias = params->b1, .h = args->h, .a = a);
 
     const bool direct = grouped && !moe_present(&args->weights);
     const moe_tensor y = direct ? args->out : walk_rows(walk, dtype, rows, args->out.shape[1]);
-    STEP(walk, matmul, MOE_OP_MATMUL, .skip_unowned = !direct, .x = a, .offsets = maps.offsets,
-         .w = params->w2, .bias = params->b2, .out = y);
+    moe_any_args down =
+        ARGS(matmul, MOE_OP_MATMUL, .skip_unowned = !direct, .x = a, .offsets = maps.offsets,
+             .w = params->w2, .bias = params->b2, .out = y);
+    walk_together(walk, &up, &down);
     if (!grouped)
         STEP(walk, combine, MOE_OP_COMBINE, .src = y, .row_of_slot = maps.row_of_slot,
              .slot_offsets = maps.slot_offsets, .weights = args->weights, .out = args->out,

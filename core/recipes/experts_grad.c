@@ -100,13 +100,9 @@ void up_grad(moe_walk *walk, const moe_experts_grad_args *args, moe_tensor dh, m
     const moe_maps *maps = &args->maps;
     STEP(walk, matmul_wgrad, MOE_OP_MATMUL_WGRAD, .accumulate = args->accumulate, .g = dh,
          .offsets = maps->offsets, .dbias = args->dparams.b1);
-    moe_any_args dw1 = {.matmul_wgrad = {.op = {sizeof dw1.matmul_wgrad, MOE_OP_MATMUL_WGRAD},
-                                         .accumulate = args->accumulate,
-                                         .g = dh,
-                                         .x = args->x,
-                                         .x_index = maps->token_of_row,
-                                         .offsets = maps->offsets,
-                                         .dw = args->dparams.w1}};
+    moe_any_args dw1 = ARGS(matmul_wgrad, MOE_OP_MATMUL_WGRAD, .accumulate = args->accumulate,
+                            .g = dh, .x = args->x, .x_index = maps->token_of_row,
+                            .offsets = maps->offsets, .dw = args->dparams.w1);
 
     const bool combines = moe_present(&args->dx) && !is_grouped(args);
     const moe_tensor dx_rows =
@@ -118,13 +114,9 @@ void up_grad(moe_walk *walk, const moe_experts_grad_args *args, moe_tensor dh, m
         walk_step(walk, &dw1);
         return;
     }
-    moe_any_args dx = {.combine = {.op = {sizeof dx.combine, MOE_OP_COMBINE},
-                                   .src = dx_rows,
-                                   .row_of_slot = maps->row_of_slot,
-                                   .slot_offsets = maps->slot_offsets,
-                                   .add = add,
-                                   .out = args->dx,
-                                   .offsets = maps->offsets}};
+    moe_any_args dx = ARGS(combine, MOE_OP_COMBINE, .src = dx_rows,
+                           .row_of_slot = maps->row_of_slot, .slot_offsets = maps->slot_offsets,
+                           .add = add, .out = args->dx, .offsets = maps->offsets);
     walk_together(walk, &dw1, &dx);
 }
 

@@ -85,7 +85,8 @@ typedef struct moe_backend {
     uint32_t slot_count;
 
     /* May be NULL. Whether `kernel`, which accepts `op`, can also do `rider` in the same run and
-     * scratch. The two calls are independent, so memory traffic of one can hide under the other. */
+     * scratch. Core offers matmul_act the matmul that reads its `a` with the same offsets, and
+     * matmul_wgrad a combine that is independent of it. */
     bool (*carries)(void *device, const moe_kernel *kernel, const moe_op *op, const moe_op *rider);
 
     /* May be NULL. The size of the buffer that `mem` lies in, or a failure if kernels cannot read
@@ -93,6 +94,10 @@ typedef struct moe_backend {
      */
     moe_status (*measure)(void *device, moe_mem mem, bool written, uint64_t *bytes,
                           moe_error *error);
+
+    /* May be NULL. Enqueues what this thread's kernels have held back, to start it all at once.
+     * Core calls it after a call's last `run`, even one that failed, and may do so after any. */
+    moe_status (*flush)(void *device, void *stream, moe_error *error);
 } moe_backend;
 
 MOE_API const moe_backend *moe_backend_v1(void);

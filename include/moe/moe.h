@@ -63,7 +63,7 @@ typedef struct moe_exec {
     /* Pins a kernel ("sm90.gemm") or a family of them ("portable"). The steps of a recipe use it
      * where it applies. "recipe" composes a recipe from primitives alone. */
     const char *kernel;
-    /* Called after moe_query chooses each kernel, or after moe_run enqueues it. */
+    /* Called for each kernel that moe_query has chosen, or after moe_run enqueues it. */
     void (*on_step)(void *user, const char *operation, const char *kernel);
     void *user;
 } moe_exec;
@@ -78,8 +78,8 @@ typedef struct moe_choice {
 MOE_API moe_status moe_query(moe_device *device, const moe_op *op, const moe_exec *exec,
                              moe_choice *choice);
 
-/* Enqueues a call. It does not allocate, wait, read back or compile, and its launches depend on
- * shapes alone, so a captured graph replays with any routing. */
+/* Enqueues a call. It allocates no tensor, and does not wait, read back or compile. Its launches
+ * depend on shapes alone, so a captured graph replays with any routing. */
 MOE_API moe_status moe_run(moe_device *device, const moe_op *op, const moe_exec *exec);
 
 /* Waits for the stream, then reports and clears the device's index fault. */
