@@ -4,11 +4,11 @@
 
 #include "platform.h"
 
-/* Starts a copy of 16 bytes, or writes zeros and reads nothing. */
-DEVICE void copy_16(uint32_t to, const void *from, uint32_t zeros) {
-    asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %2, 0;\n\t"
-                 "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p;\n\t}" ::"r"(to),
-                 "l"(from), "r"(zeros)
+/* Starts a copy of 16 bytes, or writes zeros and reads nothing, or if not `wanted` does neither. */
+DEVICE void copy_16(uint32_t to, const void *from, uint32_t zeros, bool wanted = true) {
+    asm volatile("{\n\t.reg .pred p, q;\n\tsetp.ne.u32 p, %2, 0;\n\tsetp.ne.u32 q, %3, 0;\n\t"
+                 "@q cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p;\n\t}" ::"r"(to),
+                 "l"(from), "r"(zeros), "r"(uint32_t(wanted))
                  : "memory");
 }
 
@@ -48,15 +48,21 @@ DEVICE uint4 load_once(bool condition, const void *from) {
     return words;
 }
 
-/* Adds one to a counter, after the writes that this thread has made or seen. */
-DEVICE void release_count(uint32_t *counter) {
-    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+/* Adds to a counter, after the writes that this thread has made or seen. */
+DEVICE void release_count(uint32_t *counter, uint32_t amount = 1) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
 }
 
-/* Waits until the counter has been released this often, and sees the writes before that. */
+/* Waits until the counter has reached `count`, and sees the writes before that. */
 DEVICE void await_count(const uint32_t *counter, uint32_t count) {
     for (uint32_t seen = 0; seen < count;)
         asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+}
+
+/* The same value. What is worked out from it stays here, and is not moved out of a loop. */
+DEVICE int opaque(int value) {
+    asm volatile("" : "+r"(value));
+    return value;
 }
 
 DEVICE uint4 load_shared(uint32_t from) {

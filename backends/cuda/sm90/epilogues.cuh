@@ -34,11 +34,12 @@ template <class T>
 struct Epilogue {
     using Chunk = Vector<T, CHUNK>;
 
-    const Product &product;
+    const Chain &chain;
     Shared &shared;
-    int warp; /* within the warpgroup */
-    /* A bit for each team: the parity of the parts that it has handed over. */
-    uint32_t received = 0;
+    int warp;                                /* within the warpgroup */
+    const Product &product = chain.links[0]; /* the only one that does more than store */
+    Tiles tiles = {shared};
+    uint32_t received = 0; /* a bit for each team: the parity of the parts it has handed over */
 
     DEVICE bool gated() const { return product.activation.gate_layout != MOE_GATE_NONE; }
     DEVICE bool interleaved() const {
@@ -57,26 +58,14 @@ struct Epilogue {
                            box_offset(row, chunk % BOX_CHUNKS));
     }
 
-    DEVICE void store(const Tile &tile, Part part, int team) const {
-        for (int box = 0; box < product.boxes(tile); box++) {
-            const int column = product.column(tile, box);
-            int4 at = ragged_box(column, part.first, part.count);
-            if (product.weight_gradient)
-                at = product.transpose ? stack_box(part.first, column, tile.expert)
-                                       : stack_box(column, part.first, tile.expert);
-            store_box(product.c_maps[product.half(box)], at, shared_address(&shared.c[team][box]));
-        }
-    }
-
     /* A thread takes one chunk of a, in every 8th row with a gate and every 4th without. */
     template <bool INTERLEAVED, class Function>
     DEVICE void activate(const Tile &tile, Part part, int team, const Function &activation) const {
         constexpr int ROWS_AT_ONCE = 4;
         const int shift = gated(), row_chunks = TILE_BOXES * BOX_CHUNKS >> shift;
         const int chunk = epilogue_thread() & (row_chunks - 1), row_step = EPILOGUE_WARPS << shift;
-        const int tile_width = product.tile_boxes * BOX >> shift;
-        const int column = tile.n * tile_width + chunk * CHUNK;
-        if (chunk * CHUNK >= tile_width || column >= product.width)
+        const int column = (tile.first_box * BOX >> shift) + chunk * CHUNK;
+        if (chunk * CHUNK >= tile.boxes * BOX >> shift || column >= product.width)
             return;
         const int first = product.paired ? chunk + chunk / BOX_CHUNKS * BOX_CHUNKS : chunk << shift;
         const int second = first + (product.paired ? BOX_CHUNKS : 1);
@@ -110,19 +99,6 @@ struct Epilogue {
         return interleaved() ? make_int2(2 * column, CHUNK) : make_int2(column, product.width);
     }
 
-    /* A thread asks L2 for one row of h, for this team or the other. */
-    DEVICE void prefetch_h(const Tile &tile) const {
-        const Part part(product, tile, epilogue_thread() / BOX);
-        const int column = product.column(tile, 0);
-        const int bytes = least(product.width - column, product.tile_boxes * BOX) * int(sizeof(T));
-        if (epilogue_thread() % BOX >= part.count)
-            return;
-        const uint16_t *h = product.h[part.first + epilogue_thread() % BOX] + place_in_h(column).x;
-        prefetch_bytes(h, bytes << interleaved());
-        if (gated() && !interleaved())
-            prefetch_bytes(h + product.width, bytes);
-    }
-
     /* A warp takes 16 rows, four at a time, while the next four rows of h load. There is one warp
      * to a scheduler and nothing hides its stalls, so the loop has no branch and little addressing.
      */
@@ -133,7 +109,7 @@ struct Epilogue {
         const int lane = lane_id(), top = warp * WARP_ROWS;
         const int rows = least(part.count - top, WARP_ROWS), first_row = part.first + top;
         const int column = product.column(tile, 0) + lane * CHUNK;
-        const bool inside = lane < product.tile_boxes * BOX_CHUNKS && column < product.width;
+        const bool inside = lane < tile.boxes * BOX_CHUNKS && column < product.width;
         const int2 place = place_in_h(column);
         const float scales = product.scale && lane < rows ? product.scale[first_row + lane] : 1.0f;
 
@@ -202,57 +178,106 @@ struct Epilogue {
                         8);
     }
 
-    DEVICE void apply_activation(const Tile &tile, Part part, int team) const {
+    /* Calls work(team, first box) on each of a tile's parts, once it is staged. */
+    template <int ROUND_BOXES = TILE_BOXES, class Work>
+    DEVICE void drain(const Tile &tile, Work work) {
+#pragma unroll 1
+        for (int turn = 0; turn < ceil_div(tile.boxes, ROUND_BOXES) * TEAMS; turn++) {
+            const int team = turn % TEAMS;
+            if (tile.part(team).count == 0)
+                continue;
+            shared.staged[team].wait(received >> team);
+            received ^= 1 << team;
+            work(team, turn / TEAMS * ROUND_BOXES);
+            shared.drained[team].arrive_as_warp();
+        }
+    }
+
+    DEVICE void ride_until_staged(const Tile &tile) const {
+        while (chain.rider_tokens && tile.counts[0] &&
+               !warp_ballot(shared.staged[0].ended(received)) && ride<T>(chain, shared)) {
+        }
+    }
+
+    /* Calls meanwhile() while the copy engine stores a team's part, if that is wanted. */
+    template <class Meanwhile>
+    DEVICE void store_and(const Product &stored, const Tile &tile, int team,
+                          Meanwhile meanwhile) const {
+        const Part part = tile.part(team);
+        const bool stores = stored.stores && epilogue_thread() == 0;
+        if (stores) {
+            fence_async_proxy();
+            for (int box = 0; box < tile.boxes; box++) {
+                const int column = stored.column(tile, box);
+                int4 at = ragged_box(column, part.first, part.count);
+                if (stored.weight_gradient)
+                    at = stored.transpose ? stack_box(part.first, column, tile.expert)
+                                          : stack_box(column, part.first, tile.expert);
+                store_box(stored.c_maps[stored.half(box)], at,
+                          shared_address(&shared.c[team][box]));
+            }
+        }
+        sync_warp();
+        meanwhile();
+        if (stores)
+            await_box_reads();
+    }
+
+    DEVICE void store(const Product &stored, const Tile &tile) {
+        drain(tile, [&](int team, int) { store_and(stored, tile, team, [] {}); });
+    }
+
+    template <bool INTERLEAVED, class Function>
+    DEVICE void run_with(const Function &activation) {
+        if (product.output == DEACTIVATE)
+            return tiles.for_each([&](const Tile &tile) {
+                drain(tile, [&](int team, int) {
+                    deactivate<INTERLEAVED>(tile, tile.part(team), team, activation);
+                });
+            });
+        tiles.for_each([&](const Tile &tile) {
+            drain(tile, [&](int team, int) {
+                store_and(product, tile, team,
+                          [&] { activate<INTERLEAVED>(tile, tile.part(team), team, activation); });
+            });
+            if (chain.length > 1 && elect_one())
+                release_count(chain.finished_of(tile), tile.solo ? CLUSTER_BLOCKS : 1);
+            sync_warp();
+        });
+    }
+
+    /* Each kind of output has its own loop over the tiles, and so all the registers to itself. */
+    DEVICE void run() {
         const auto apply = [&](const auto &activation) {
-            if (product.output == ACTIVATE && interleaved())
-                activate<true>(tile, part, team, activation);
-            else if (product.output == ACTIVATE)
-                activate<false>(tile, part, team, activation);
-            else if (interleaved())
-                deactivate<true>(tile, part, team, activation);
-            else
-                deactivate<false>(tile, part, team, activation);
+            interleaved() ? run_with<true>(activation) : run_with<false>(activation);
         };
         const moe_activation &options = product.activation;
-        if (options.function == MOE_SILU && options.alpha == 1 && options.beta == 0 &&
-            isinf(options.limit))
+        if (product.output == STORE)
+            tiles.for_each([&](const Tile &tile) {
+                ride_until_staged(tile);
+                store(product, tile);
+            });
+        else if (product.output == UNALIGNED)
+            tiles.for_each([&](const Tile &tile) {
+                drain(tile, [&](int team, int) {
+                    store_unaligned(product, shared.c[team], tile, tile.part(team));
+                });
+            });
+        else if (product.output == WIDE)
+            tiles.for_each([&](const Tile &tile) {
+                ride_until_staged(tile);
+                drain<WIDE_BOXES>(tile, [&](int team, int box) {
+                    WideRound(product, shared, tile, team, box).store<T>();
+                });
+            });
+        else if (options.function == MOE_SILU && options.alpha == 1 && options.beta == 0 &&
+                 isinf(options.limit))
             apply(PlainSwiglu());
         else
             with_activation<true>(options, apply);
-    }
 
-    DEVICE void operator()(const Tile &tile) {
-        const int rounds = product.output == WIDE ? ceil_div(product.boxes(tile), WIDE_BOXES) : 1;
-#pragma unroll 1
-        for (int turn = 0; turn < rounds * TEAMS; turn++) {
-            const int team = turn % TEAMS;
-            const Part part(product, tile, team);
-            if (part.count == 0)
-                continue;
-            while (product.rider_tokens && turn == 0 &&
-                   !warp_ballot(shared.staged[team].ended(received >> team)) &&
-                   ride<T>(product, shared)) {
-            }
-            shared.staged[team].wait(received >> team);
-            received ^= 1 << team;
-
-            const bool stores = product.stores && epilogue_thread() == 0;
-            if (stores)
-                store(tile, part, team);
-            sync_warp();
-            if (product.output == DEACTIVATE && team == 0)
-                prefetch_h(tile);
-            if (product.output == WIDE)
-                WideRound(product, shared, tile, team, turn / TEAMS * WIDE_BOXES).store<T>();
-            else if (product.output == UNALIGNED)
-                store_unaligned(product, shared.c[team], tile, part);
-            else if (product.output != STORE)
-                apply_activation(tile, part, team);
-            if (stores)
-                await_box_reads();
-            shared.drained[team].arrive();
-            sync_warp();
-        }
+        if (chain.length > 1)
+            tiles.for_each([&](const Tile &tile) { store(chain.links[1], tile); });
     }
 };
 

@@ -5,29 +5,30 @@
  *   0, 1   math       wgmma on a part of 64 x 256 each                       mainloop.cuh
  *   2      epilogue   activation, its gradient, and the stores               epilogues.cuh
  *   3      loads      a warp for each team's A, a warp for B,                loads.cuh
- *                     and a warp that posts the tiles                        schedule.cuh
+ *                     and a warp that posts the tiles                        tiles.cuh
  *
- * The kind of product is chosen at run time, once a tile, so there is one kernel for each dtype. */
+ * The kind of product is chosen at run time, so there is one kernel for each dtype. */
 #include "epilogues.cuh"
 #include "loads.cuh"
+#include "schedule.cuh"
 
 constexpr int GEMM_THREADS = 512;
 
 /* These share out the 128 registers that a thread has at launch. */
 constexpr int MATH_REGISTERS = 160, EPILOGUE_REGISTERS = 120, LOAD_REGISTERS = 72;
 
-DEVICE void init_barriers(const Product &product, Shared &shared) {
+DEVICE void init_barriers(Shared &shared) {
     constexpr int MATH_WARPS = TEAMS * TEAM_WARPS, LOAD_WARPS = TEAMS + 1;
     for (int stage = 0; stage < A_STAGES; stage++) {
-        shared.loaded[stage].init(1 + TEAMS * (product.index ? WARP : 1));
+        shared.loaded[stage].init(1 + TEAMS * WARP);
         shared.consumed[stage].init(CLUSTER_BLOCKS * MATH_WARPS);
     }
     for (int team = 0; team < TEAMS; team++) {
-        shared.staged[team].init(TEAM_THREADS);
-        shared.drained[team].init(EPILOGUE_THREADS);
+        shared.staged[team].init(TEAM_WARPS);
+        shared.drained[team].init(EPILOGUE_WARPS);
     }
     for (int slot = 0; slot < TILE_SLOTS; slot++) {
-        shared.posted[slot].init(1);
+        shared.posted[slot].init(2);
         shared.taken[slot].init(CLUSTER_BLOCKS * (MATH_WARPS + EPILOGUE_WARPS + LOAD_WARPS));
     }
     shared.wanted.init(1);
@@ -37,13 +38,14 @@ DEVICE void init_barriers(const Product &product, Shared &shared) {
 
 template <class T>
 static __global__ __cluster_dims__(CLUSTER_BLOCKS)
-    __launch_bounds__(GEMM_THREADS, 1) void grouped_gemm(const __grid_constant__ Product product) {
+    __launch_bounds__(GEMM_THREADS, 1) void grouped_gemm(const __grid_constant__ Chain chain) {
     extern __shared__ Box shared_boxes[];
     Shared &shared = *reinterpret_cast<Shared *>(shared_boxes);
     const int warp = shuffle(warp_id(), 0), warpgroup = warp / TEAM_WARPS;
     if (threadIdx.x == 0)
-        init_barriers(product, shared);
-    if (threadIdx.x == WARP) {
+        init_barriers(shared);
+    if (warp == 1 && lane_id() < chain.length) {
+        const Product &product = chain.links[lane_id()];
         prefetch_map(product.b_map);
         if (!product.index)
             prefetch_map(product.a_map);
@@ -53,25 +55,21 @@ static __global__ __cluster_dims__(CLUSTER_BLOCKS)
 
     if (warpgroup < TEAMS) {
         grow_registers<MATH_REGISTERS>();
-        if (warpgroup == 1)
-            pass_turn(0);
-        for_each_tile(shared, Team<T>{product, shared, warpgroup});
-        finish_ride<T>(product, shared);
+        do_math<T>(chain, shared, warpgroup);
+        finish_ride<T>(chain, shared);
     } else if (warpgroup == TEAMS) {
         shrink_registers<EPILOGUE_REGISTERS>();
-        for_each_tile(shared, Epilogue<T>{product, shared, warp % EPILOGUE_WARPS});
-        finish_ride<T>(product, shared);
+        Epilogue<T>{chain, shared, warp % EPILOGUE_WARPS}.run();
+        finish_ride<T>(chain, shared);
     } else {
         shrink_registers<LOAD_REGISTERS>();
         const int role = warp % TEAM_WARPS;
-        if (role < TEAMS && product.index)
-            for_each_tile(shared, RowGather{product, shared, role});
-        else if (role < TEAMS)
-            load_a(product, shared, role);
+        if (role < TEAMS)
+            load_a(chain, shared, role);
         else if (role == TEAMS)
-            load_b(product, shared);
+            load_b(chain, shared);
         else if (lane_id() == 0 && cluster_rank() == 0)
-            post_tiles(product, shared);
+            Poster{chain, shared}.run();
         sync_warp();
     }
     /* A block's shared memory must outlive the other block's arrivals on it. */
@@ -91,29 +89,42 @@ static __global__ void add_runs(AnyFloats c, const float *runs, int run_count, i
     c.set(at / columns, at % columns, sum);
 }
 
-static moe_status enqueue_tiles(const moe_launch *launch, Product &product, int32_t dtype,
+static moe_status enqueue_tiles(const moe_launch *launch, Chain &chain, int32_t dtype,
                                 Groups groups) {
-    product.fault = device_of(launch).fault;
-    int64_t tiles = int64_t(product.m_tiles) * product.n_tiles * product.runs;
+    const int64_t most_clusters = device_of(launch).processors / CLUSTER_BLOCKS;
+    int64_t most_tiles = 0;
+    for (int link = 0; link < chain.length; link++) {
+        Product &product = chain.links[link];
+        const int64_t tiles = int64_t(product.m_tiles) * product.n_tiles * product.runs;
+        /* A short tile is over before a claim comes back. Given plenty, claims can come early. */
+        product.eager =
+            !product.weight_gradient && product.run_steps < CLAIM_STEPS &&
+            most<int64_t>(tiles, least(product.rows, groups.experts) * int64_t(product.n_tiles) /
+                                     2) > 4 * TILE_SLOTS * most_clusters;
+        product.fault = device_of(launch).fault;
+        most_tiles += tiles * (groups.offsets ? groups.experts + 2 : 1);
+    }
     if (groups.offsets) {
-        product.schedule = static_cast<Schedule *>(moe_address(launch->scratch));
+        const Product &first = chain.links[0];
+        chain.schedule = static_cast<Schedule *>(moe_address(launch->scratch));
         const moe_status status =
-            enqueue(launch, product.weight_gradient ? schedule_experts : schedule_rows, 1,
-                    SCHEDULE_THREADS, 0, product.schedule, groups, product.rows, product.fault);
+            first.weight_gradient
+                ? enqueue(launch, schedule_experts, 1, SCHEDULE_THREADS, 0, chain.schedule, groups,
+                          first.rows, first.fault)
+                : enqueue(launch, schedule_rows, 1, SCHEDULE_THREADS, 0, chain.schedule,
+                          chain.finished, groups, first.rows, first.fault);
         if (status != MOE_OK)
             return status;
-        tiles *= groups.experts + 2;
     }
-    const int64_t most_clusters = device_of(launch).processors / CLUSTER_BLOCKS;
-    const int64_t clusters = product.rider_tokens ? most_clusters : least(tiles, most_clusters);
+    const int64_t clusters = chain.rider_tokens ? most_clusters : least(most_tiles, most_clusters);
     return enqueue(launch, dtype == MOE_BF16 ? grouped_gemm<bf16> : grouped_gemm<f16>,
-                   unsigned(clusters * CLUSTER_BLOCKS), GEMM_THREADS, sizeof(Shared), product);
+                   unsigned(clusters * CLUSTER_BLOCKS), GEMM_THREADS, sizeof(Shared), chain);
 }
 
-moe_status enqueue_product(const moe_launch *launch, Product &product, int32_t dtype,
-                           Groups groups) {
+moe_status enqueue_chain(const moe_launch *launch, Chain &chain, int32_t dtype, Groups groups) {
+    Product &product = chain.links[0];
     if (product.runs == 1)
-        return enqueue_tiles(launch, product, dtype, groups);
+        return enqueue_tiles(launch, chain, dtype, groups);
 
     constexpr int THREADS = 256;
     const AnyFloats c = product.wide;
@@ -125,7 +136,7 @@ moe_status enqueue_product(const moe_launch *launch, Product &product, int32_t d
     product.wide_stride = size;
     product.wide_quads = columns % QUAD == 0;
     product.accumulate = false;
-    const moe_status status = enqueue_tiles(launch, product, dtype, groups);
+    const moe_status status = enqueue_tiles(launch, chain, dtype, groups);
     if (status != MOE_OK)
         return status;
     return enqueue(launch, add_runs, ceil_div(size, THREADS), THREADS, 0, c,

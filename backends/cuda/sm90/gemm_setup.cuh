@@ -46,15 +46,15 @@ inline void set_a(Product &product, MapMaker &maps, const moe_tensor &x, const m
     product.source_rows = int(x.shape[0]);
 }
 
-/* Cuts n into equal tiles: as wide as can be, unless that leaves most clusters without one. */
+/* Cuts n into even tiles: as wide as can be, unless that leaves most clusters without one. */
 inline void cut_n(Product &product, int64_t tiles_along_m, int clusters) {
     const int unit = product.paired ? 2 : 1, units = ceil_div(product.n_width, BOX);
     int tile_units = TILE_BOXES / unit;
     while (tile_units > 1 && 2 * tiles_along_m * ceil_div(units, tile_units) <= clusters)
         tile_units /= 2;
     product.n_tiles = ceil_div(units, tile_units);
-    product.n_boxes = units * unit;
-    product.tile_boxes = ceil_div(units, product.n_tiles) * unit;
+    product.tile_boxes = units / product.n_tiles * unit;
+    product.wider_tiles = units % product.n_tiles;
 }
 
 /* A dense product with a long k and few tiles, such as a router's, cuts k into runs to occupy the

@@ -13,6 +13,9 @@ extern const moe_kernel sm90_matmul_skinny, sm90_experts_decode, sm90_layer_deco
 extern const moe_kernel sm90_matmul_padded, sm90_matmul_wgrad_padded, sm90_matmul_act_padded,
     sm90_matmul_act_grad_padded;
 
+/* Whether a call can be the second product of a chain. */
+bool sm90_can_follow(void *device, const moe_op *op);
+
 bool sm90_carries(void *device, const moe_kernel *kernel, const moe_op *op, const moe_op *rider);
 
 #ifdef __cplusplus

@@ -3,7 +3,7 @@
 #ifndef MOE_SM90_LOADS_CUH
 #define MOE_SM90_LOADS_CUH
 
-#include "schedule.cuh"
+#include "tiles.cuh"
 
 /* The coordinates of one step of an operand whose k runs along the tile's rows. */
 DEVICE int4 step_of_rows(const Tile &tile, int column, int step) {
@@ -12,15 +12,15 @@ DEVICE int4 step_of_rows(const Tile &tile, int column, int step) {
 }
 
 /* Each block loads every other box, for both, unless they go solo. */
-DEVICE void load_b(const Product &product, Shared &shared) {
+DEVICE void load_b(const Chain &chain, Shared &shared) {
     uint32_t clock = 0, stage = 0;
-    for_each_tile(shared, [&](const Tile &tile) {
-        const int steps = product.steps(tile), boxes = product.boxes(tile);
+    const auto load = [&](const Product &product, const Tile &tile) {
+        const int steps = tile.steps, boxes = tile.boxes;
         const auto ask_for_tile = [&](bool now) {
-            shared.wanted.arrive(now && lane_id() == 0 && cluster_rank() == 0);
+            shared.wanted.arrive(now && !product.eager && lane_id() == 0 && cluster_rank() == 0);
         };
         ask_for_tile(steps < CLAIM_STEPS);
-        const bool solo = product.solo(tile);
+        const bool solo = tile.solo;
 #pragma unroll 1
         for (int step = 0; step < steps; step++, clock++) {
             const auto place = [&](int box) {
@@ -51,29 +51,32 @@ DEVICE void load_b(const Product &product, Shared &shared) {
             }
             stage = stage + 1 == B_STAGES ? 0 : stage + 1;
         }
-    });
+    };
+    Tiles tiles = {shared};
+    tiles.for_each([&](const Tile &tile) { load(chain.links[0], tile); });
+    if (chain.length > 1)
+        tiles.for_each([&](const Tile &tile) { load(chain.links[1], tile); });
 }
 
-DEVICE void load_a(const Product &product, Shared &shared, int team) {
-    uint32_t clock = 0;
-    for_each_tile(shared, [&](const Tile &tile) {
-        const Part part(product, tile, team);
-        const int steps = product.steps(tile);
+/* A stage counts a warp's worth of arrivals for each team, however its A comes. */
+DEVICE void load_boxes_of_a(const Product &product, Shared &shared, const Tile &tile, int team,
+                            uint32_t &clock) {
+    const Part part = tile.part(team);
 #pragma unroll 1
-        for (int step = 0; step < steps; step++, clock++) {
-            Barrier &loaded = shared.loaded[clock % A_STAGES];
-            const int4 at = product.weight_gradient
-                                ? step_of_rows(tile, part.first, step)
-                                : ragged_box(product.k_of(tile, step), part.first, part.count);
-            shared.await_room(clock, A_STAGES);
-            if (elect_one()) {
-                loaded.arrive_expecting(part.count ? BOX_BYTES : 0);
-                if (part.count)
-                    load_box(shared_address(&shared.a[clock % A_STAGES][team]), product.a_map, at,
-                             loaded);
-            }
+    for (int step = 0; step < tile.steps; step++, clock++) {
+        Barrier &loaded = shared.loaded[clock % A_STAGES];
+        const int4 at = product.weight_gradient
+                            ? step_of_rows(tile, part.first, step)
+                            : ragged_box(product.k_of(tile, step), part.first, part.count);
+        shared.await_room(clock, A_STAGES);
+        if (elect_one()) {
+            loaded.arrive_expecting(part.count ? BOX_BYTES : 0);
+            if (part.count)
+                load_box(shared_address(&shared.a[clock % A_STAGES][team]), product.a_map, at,
+                         loaded);
+            loaded.arrive_for(WARP - 1);
         }
-    });
+    }
 }
 
 /* The copy engine cannot gather, so two warps do: eight lanes a row, four rows at a time. A warp
@@ -84,10 +87,13 @@ struct RowGather {
     static constexpr int WARP_COPIES =
         WARP / ROWS_AT_ONCE; /* for as many rows as there are lanes */
 
+    /* A load returns only after the copies before it, so the index is fetched this far ahead. */
+    static constexpr int FETCHED_STEPS = 4;
+
     const Product &product;
     Shared &shared;
     int warp;
-    uint32_t clock = 0;
+    uint32_t &clock;
 
     DEVICE static int chunk() { return lane_id() % ROW_LANES; }
 
@@ -133,8 +139,8 @@ struct RowGather {
 
     /* A row product. Each warp fills one team's box, from the same rows at every step. */
     DEVICE void along_m(const Tile &tile) {
-        const Part part(product, tile, warp);
-        const int steps = product.steps(tile);
+        const Part part = tile.part(warp);
+        const int steps = tile.steps;
         if (part.count == 0 || steps == 0) {
 #pragma unroll 1
             for (int step = 0; step < steps; step++)
@@ -172,40 +178,77 @@ struct RowGather {
         }
     }
 
-    /* A weight gradient. Each warp fills half the rows of both teams' boxes. Every step has other
-     * rows, whose index is fetched a step ahead. Columns past the width are left as they are: they
-     * reach only sums that are not stored. */
+    /* A weight gradient. Each warp fills half the rows of both teams' boxes, and every step has
+     * other rows. Columns past the width are left as they are: they reach only sums that are not
+     * stored. */
     DEVICE void along_k(const Tile &tile) {
         constexpr int TEAM_COLUMNS = CLUSTER_BLOCKS * BOX;
-        const int column = tile.m * TILE_M + cluster_rank() * BOX + chunk() * CHUNK;
+        const int column = tile.first + chunk() * CHUNK;
         const char *top = top_of(column);
-        int row = tile.begin + warp * WARP, next = fetch(row, tile.end);
+        const bool inside[] = {column < product.m_width, column + TEAM_COLUMNS < product.m_width};
+
+        /* These loads have no condition, or the compiler would wait for them at once. */
+        int row = tile.begin + warp * WARP + lane_id(), next[FETCHED_STEPS];
+        const auto fetch_next = [&] {
+#pragma unroll
+            for (int i = 0; i < FETCHED_STEPS; i++)
+                next[i] = product.index[least(row + i * BOX, product.rows - 1)];
+        };
+        fetch_next();
+        uint32_t furthest = 0; /* of the sources plus one, to check them all at once */
 #pragma unroll 1
-        for (int step = product.steps(tile); step > 0; step--) {
-            const int fetched = checked(next);
-            next = fetch(row += BOX, tile.end);
-            int sources[WARP_COPIES];
+        for (int step = 0; step < tile.steps; step += FETCHED_STEPS) {
+            int fetched[FETCHED_STEPS];
 #pragma unroll
-            for (int i = 0; i < WARP_COPIES; i++)
-                sources[i] = dealt(fetched, i);
-            fill([&](uint32_t boxes) {
+            for (int i = 0; i < FETCHED_STEPS; i++, row += BOX) {
+                fetched[i] = row < tile.end ? next[i] : -1;
+                furthest = most(furthest, uint32_t(fetched[i]) + 1);
+            }
+            fetch_next();
 #pragma unroll
-                for (int team = 0; team < TEAMS; team++) {
-                    if (column + team * TEAM_COLUMNS >= product.m_width)
-                        break;
+            for (int ahead = 0; ahead < FETCHED_STEPS && step + ahead < tile.steps; ahead++) {
+                uint32_t sources[WARP_COPIES];
+                const char *from[WARP_COPIES];
+#pragma unroll
+                for (int i = 0; i < WARP_COPIES; i++) {
+                    sources[i] = dealt(fetched[ahead], i);
+                    from[i] = below(top, sources[i]);
+                    asm volatile("" : "+l"(from[i])); /* worked out before the wait for room */
+                }
+                fill([&](uint32_t boxes) {
 #pragma unroll
                     for (int i = 0; i < WARP_COPIES; i++)
-                        copy_16(boxes + team * BOX_BYTES + warp * WARP * BOX_ROW_BYTES + place(i),
-                                below(top, sources[i]) + team * TEAM_COLUMNS * sizeof(uint16_t),
-                                sources[i] & INT32_MIN);
-                }
-            });
+#pragma unroll
+                        for (int team = 0; team < TEAMS; team++)
+                            copy_16(boxes + team * BOX_BYTES + warp * WARP * BOX_ROW_BYTES +
+                                        place(i),
+                                    from[i] + team * TEAM_COLUMNS * sizeof(uint16_t),
+                                    sources[i] >= uint32_t(product.source_rows), inside[team]);
+                });
+            }
         }
-    }
-
-    DEVICE void operator()(const Tile &tile) {
-        product.weight_gradient ? along_k(tile) : along_m(tile);
+        checked(int(furthest - 1));
     }
 };
+
+DEVICE void load_a(const Chain &chain, Shared &shared, int team) {
+    const Product &first = chain.links[0];
+    uint32_t clock = 0;
+    Tiles tiles = {shared};
+    RowGather gather = {first, shared, team, clock};
+    if (!first.index)
+        tiles.for_each(
+            [&](const Tile &tile) { load_boxes_of_a(first, shared, tile, team, clock); });
+    else if (first.weight_gradient)
+        tiles.for_each([&](const Tile &tile) { gather.along_k(tile); });
+    else
+        tiles.for_each([&](const Tile &tile) { gather.along_m(tile); });
+
+    if (chain.length > 1)
+        tiles.for_each([&](const Tile &tile) {
+            fence_async_global();
+            load_boxes_of_a(chain.links[1], shared, tile, team, clock);
+        });
+}
 
 #endif

@@ -3,7 +3,7 @@
 #ifndef MOE_SM90_MAINLOOP_CUH
 #define MOE_SM90_MAINLOOP_CUH
 
-#include "schedule.cuh"
+#include "tiles.cuh"
 #include "wide.cuh"
 
 constexpr int TEAM_WARPS = 4, TEAM_THREADS = TEAM_WARPS * WARP;
@@ -12,23 +12,36 @@ constexpr int BOX_CHUNKS = BOX / CHUNK;
 constexpr int SLICES = BOX / 16;
 
 /* The row of 16 bytes that a lane names, when its warp moves 16 x 16 elements between registers and
- * a box: the warp's 16 along m, and the `slice`th 16 along the other axis. */
+ * a box: the warp's 16 along m, and the first 16 along the other axis. */
 template <Major MAJOR>
-DEVICE uint32_t slice_offset(int slice) {
+DEVICE uint32_t slice_offset() {
     const int lane = lane_id(), warp = warp_id() % TEAM_WARPS;
     if (MAJOR == K_MAJOR)
-        return box_offset(16 * warp + lane % 16, lane / 16) ^ (slice * 32);
-    return box_offset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2) +
-           slice * 16 * BOX_ROW_BYTES;
+        return box_offset(16 * warp + lane % 16, lane / 16);
+    return box_offset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
 }
 
-template <class T>
+/* Where a team is in the rings of barriers. It carries over from one product to the next. */
+struct Progress {
+    uint32_t clock, b_stage, handed;
+};
+
+template <class T, Major A, Major B>
 struct Team {
+    static constexpr bool WEIGHT_GRADIENT = A == MN_MAJOR;
+
     const Product &product;
     Shared &shared;
     int team;
+    Progress &progress;
     uint32_t consumed = in_block(shared.consumed[0].address(), lane_id() % CLUSTER_BLOCKS);
-    uint32_t clock = 0, b_stage = 0, handed = 0;
+    uint32_t &clock = progress.clock, &b_stage = progress.b_stage;
+    bool gathered = shuffle(product.index != nullptr, 0);
+    /* Where this lane stages its first slice. Behind a shuffle, it is not worked out every tile. */
+    uint32_t staging =
+        shuffle(shared_address(&shared.c[team]) +
+                    (product.transpose ? slice_offset<MN_MAJOR>() : slice_offset<K_MAJOR>()),
+                lane_id());
 
     /* Takes a step: waits for its operands, calls multiply(a, b) on their descriptors, and gives
      * the stage back. The teams issue by turns, so that one keeps the tensor cores busy while the
@@ -38,7 +51,7 @@ struct Team {
     DEVICE void take_step(Multiply multiply) {
         const uint32_t a_stage = clock % A_STAGES;
         shared.loaded[a_stage].wait(clock / A_STAGES);
-        if (product.index)
+        if (gathered)
             fence_async_proxy();
         await_turn(team);
         multiply(descriptor_of(&shared.a[0][team]) + a_stage * (sizeof shared.a[0] >> 4),
@@ -51,7 +64,7 @@ struct Team {
     }
 
     /* N = 256 goes as two halves, as one wgmma may not name more registers than a launch grants. */
-    template <int BOXES, Major A, Major B>
+    template <int BOXES>
     DEVICE void multiply(Sums<BOXES> &sums, int steps) {
         constexpr int AT_ONCE = BOXES == TILE_BOXES ? BOXES / 2 : BOXES;
         const auto step = [&](bool first) {
@@ -101,14 +114,14 @@ struct Team {
     /* Box j gets columns 64j to 64j + 63: along its rows, or transposed, as its rows. */
     template <int BOXES, bool TRANSPOSE>
     DEVICE void stage(const Sums<BOXES> &sums) const {
-        const uint32_t c = shared_address(&shared.c[team]);
 #pragma unroll
         for (int box = 0; box < BOXES; box++) {
 #pragma unroll
             for (int chunk = 0; chunk < BOX_CHUNKS; chunk += 2) {
                 const float *s = &sums[4 * (box * BOX_CHUNKS + chunk)];
-                const uint32_t offset = slice_offset < TRANSPOSE ? MN_MAJOR : K_MAJOR > (chunk / 2);
-                store_matrices<TRANSPOSE>(c + box * BOX_BYTES + offset,
+                const uint32_t row =
+                    TRANSPOSE ? staging + chunk * CHUNK * BOX_ROW_BYTES : staging ^ chunk * 16;
+                store_matrices<TRANSPOSE>(row + box * BOX_BYTES,
                                           {pack_pair<T>(s[0], s[1]), pack_pair<T>(s[2], s[3]),
                                            pack_pair<T>(s[4], s[5]), pack_pair<T>(s[6], s[7])});
             }
@@ -118,7 +131,8 @@ struct Team {
     /* Boxes `first` and the next, unrounded. */
     template <int BOXES>
     DEVICE void stage_wide(const Sums<BOXES> &sums, int first) const {
-        const int m = warp_id() % TEAM_WARPS * 16 + lane_id() / 4, n = lane_id() % 4 * 2;
+        const int thread = opaque(threadIdx.x % TEAM_THREADS);
+        const int m = thread / WARP * 16 + thread % WARP / 4, n = thread % 4 * 2;
         float *c = reinterpret_cast<float *>(&shared.c[team]);
 #pragma unroll
         for (int chunk = 0; chunk < least(BOXES - first, WIDE_BOXES) * BOX_CHUNKS; chunk++) {
@@ -138,10 +152,9 @@ struct Team {
 
     template <class Stage>
     DEVICE void hand_over(Stage fill) {
-        shared.drained[team].wait(handed++ - 1);
+        shared.drained[team].wait(progress.handed++ - 1);
         fill();
-        fence_async_proxy();
-        shared.staged[team].arrive();
+        shared.staged[team].arrive_as_warp();
     }
 
     template <int BOXES>
@@ -150,7 +163,7 @@ struct Team {
 #pragma unroll
             for (int box = 0; box < BOXES; box += WIDE_BOXES)
                 hand_over([&] { stage_wide<BOXES>(sums, box); });
-        } else if (product.transpose) {
+        } else if (WEIGHT_GRADIENT && product.transpose) {
             hand_over([&] { stage<BOXES, true>(sums); });
         } else {
             hand_over([&] { stage<BOXES, false>(sums); });
@@ -159,18 +172,13 @@ struct Team {
 
     template <int BOXES>
     DEVICE void take(const Tile &tile, int steps) {
-        const bool biased = product.bias.data && tile.m == 0;
+        const bool biased = !WEIGHT_GRADIENT && product.bias.data && tile.m == 0;
         uint32_t bias[BOXES];
         if (biased)
             fetch_bias(tile, bias);
 
         Sums<BOXES> sums;
-        if (product.weight_gradient)
-            multiply<BOXES, MN_MAJOR, MN_MAJOR>(sums, steps);
-        else if (product.b_major == K_MAJOR)
-            multiply<BOXES, K_MAJOR, K_MAJOR>(sums, steps);
-        else
-            multiply<BOXES, K_MAJOR, MN_MAJOR>(sums, steps);
+        multiply<BOXES>(sums, steps);
         pin_sums(sums);
         if (biased)
             add_bias(sums, bias);
@@ -179,17 +187,18 @@ struct Team {
     }
 
     DEVICE void operator()(const Tile &tile) {
-        const int steps = product.steps(tile), boxes = product.boxes(tile);
+        const int steps = tile.steps, boxes = tile.boxes;
         clock = shuffle(clock, 0), b_stage = shuffle(b_stage, 0);
-        if (Part(product, tile, team).count == 0) {
+        const bool idle = tile.part(team).count == 0;
+        if (__builtin_expect(!idle && steps > 0 && boxes == 4, true)) {
+            take<4>(tile, steps);
+        } else if (idle) {
 #pragma unroll 1
             for (int step = 0; step < steps; step++)
                 take_step([](uint32_t, uint32_t) {});
         } else if (steps == 0) {
             for (int box = 0; box < boxes; box += product.output == WIDE ? WIDE_BOXES : TILE_BOXES)
                 hand_over([&] { stage_zeros(); });
-        } else if (boxes == 4) {
-            take<4>(tile, steps);
         } else if (boxes == 3) {
             take<3>(tile, steps);
         } else if (boxes == 2) {
@@ -199,5 +208,23 @@ struct Team {
         }
     }
 };
+
+template <class T>
+DEVICE void do_math(const Chain &chain, Shared &shared, int team) {
+    Tiles tiles = {shared};
+    Progress progress = {};
+    if (team == 1)
+        pass_turn(0);
+    if (chain.links[0].weight_gradient)
+        return tiles.for_each(Team<T, MN_MAJOR, MN_MAJOR>{chain.links[0], shared, team, progress});
+#pragma unroll 1
+    for (int link = 0; link < chain.length; link++) {
+        const Product &product = chain.links[link];
+        if (product.b_major == K_MAJOR)
+            tiles.for_each(Team<T, K_MAJOR, K_MAJOR>{product, shared, team, progress});
+        else
+            tiles.for_each(Team<T, K_MAJOR, MN_MAJOR>{product, shared, team, progress});
+    }
+}
 
 #endif

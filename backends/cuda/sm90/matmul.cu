@@ -18,9 +18,17 @@ struct RowProduct {
                in_pairs(bias);
     }
 
+    int64_t bands() const { return rows / TILE_M + experts() + 2; }
+
     int64_t scratch_bytes() const {
         return runs > 1 ? runs * rows * w.shape[1] * int64_t(sizeof(float))
-                        : schedule_bytes(offsets, rows / TILE_M + experts() + 2);
+                        : schedule_bytes(offsets, bands());
+    }
+
+    template <class T>
+    T *after_scratch(const moe_launch *launch) const {
+        return reinterpret_cast<T *>(static_cast<char *>(moe_address(launch->scratch)) +
+                                     scratch_bytes());
     }
 
     Product cut(const void *device) const {
@@ -37,21 +45,23 @@ struct RowProduct {
         return product;
     }
 
-    /* set_output(product, maps) says where the result goes. */
-    template <class SetOutput>
-    moe_status run(const moe_launch *launch, bool zero_unowned, SetOutput set_output) const {
-        Product product = cut(launch->device);
-        MapMaker maps(launch);
+    /* All but where the result goes. */
+    Product describe(const void *device, MapMaker &maps) const {
+        Product product = cut(device);
         set_a(product, maps, x, index);
         product.b_map = maps.stack(as_stored(w));
         product.b_major = w.stride[2] == 1 ? K_MAJOR : MN_MAJOR;
         product.bias = rows_of<const uint16_t>(bias);
-        set_output(product, maps);
+        return product;
+    }
+
+    moe_status run(const moe_launch *launch, const MapMaker &maps, Chain &chain,
+                   bool zero_unowned = false) const {
         const moe_status status = maps.finish(launch->error);
         return status != MOE_OK
                    ? status
-                   : enqueue_product(launch, product, x.dtype,
-                                     {data_of<const int32_t>(offsets), experts(), zero_unowned});
+                   : enqueue_chain(launch, chain, x.dtype,
+                                   {data_of<const int32_t>(offsets), experts(), zero_unowned});
     }
 };
 
@@ -77,19 +87,24 @@ int64_t accepts_matmul(void *device, const moe_op *op) {
     return rows.acceptable(device) ? rows.scratch_bytes() : MOE_DECLINE;
 }
 
-moe_status run_matmul(const moe_launch *launch, const moe_op *op) {
-    const auto &args = args_of<moe_matmul_args>(op);
-    return operands(launch->device, args)
-        .run(launch, !args.skip_unowned, [&](Product &product, MapMaker &maps) {
-            product.stores = args.out.dtype != MOE_F32 && chunked(args.out);
-            if (product.stores)
-                product.c_maps[0] = maps.ragged(args.out);
-            else
-                set_wide(product, args.out, false);
-        });
+Product product_of(const void *device, MapMaker &maps, const moe_matmul_args &args) {
+    Product product = operands(device, args).describe(device, maps);
+    product.stores = is_16_bit(args.out) && chunked(args.out);
+    if (product.stores)
+        product.c_maps[0] = maps.ragged(args.out);
+    else
+        set_wide(product, args.out, false);
+    return product;
 }
 
-/* ---- matmul_act ---- */
+moe_status run_matmul(const moe_launch *launch, const moe_op *op) {
+    const auto &args = args_of<moe_matmul_args>(op);
+    MapMaker maps(launch);
+    Chain chain = {{product_of(launch->device, maps, args)}, 1};
+    return operands(launch->device, args).run(launch, maps, chain, !args.skip_unowned);
+}
+
+/* ---- matmul_act: its rider is the product that reads a ---- */
 
 RowProduct operands(const moe_matmul_act_args &args) {
     return {args.x,
@@ -103,25 +118,35 @@ RowProduct operands(const moe_matmul_act_args &args) {
 
 int64_t accepts_matmul_act(void *device, const moe_op *op) {
     const auto &args = args_of<moe_matmul_act_args>(op);
-    const bool fits = operands(args).acceptable(device) && chunked(args.h) && chunked(args.a);
-    return fits ? operands(args).scratch_bytes() : MOE_DECLINE;
+    const RowProduct rows = operands(args);
+    if (!rows.acceptable(device) || !chunked(args.h) || !chunked(args.a))
+        return MOE_DECLINE;
+    return rows.scratch_bytes() + rows.bands() * int64_t(sizeof *Chain::finished);
 }
 
 moe_status run_matmul_act(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_matmul_act_args>(op);
-    return operands(args).run(launch, false, [&](Product &product, MapMaker &maps) {
-        product.output = ACTIVATE;
-        product.activation = args.activation;
-        product.width = int(args.a.shape[1]);
-        product.a = rows_of<uint16_t>(args.a);
-        product.stores = moe_present(&args.h);
-        moe_tensor half = args.h;
-        half.shape[1] = product.n_width;
-        for (int i = 0; product.stores && i <= int(product.paired); i++) {
-            product.c_maps[i] = maps.ragged(half);
-            half.mem.offset += uint64_t(product.n_width) * ELEMENT_BYTES;
-        }
-    });
+    const RowProduct rows = operands(args);
+    MapMaker maps(launch);
+    Chain chain = {{rows.describe(launch->device, maps)}, 1};
+    Product &product = chain.links[0];
+    product.output = ACTIVATE;
+    product.activation = args.activation;
+    product.width = int(args.a.shape[1]);
+    product.a = rows_of<uint16_t>(args.a);
+    product.stores = moe_present(&args.h);
+    moe_tensor half = args.h;
+    half.shape[1] = product.n_width;
+    for (int i = 0; product.stores && i <= int(product.paired); i++) {
+        product.c_maps[i] = maps.ragged(half);
+        half.mem.offset += uint64_t(product.n_width) * ELEMENT_BYTES;
+    }
+    if (launch->rider) {
+        chain.links[chain.length++] =
+            product_of(launch->device, maps, args_of<moe_matmul_args>(launch->rider));
+        chain.finished = rows.after_scratch<uint32_t>(launch);
+    }
+    return rows.run(launch, maps, chain);
 }
 
 /* ---- matmul_act_grad: each tile along n leaves a part of dscale, for add_parts ---- */
@@ -159,29 +184,33 @@ moe_status run_matmul_act_grad(const moe_launch *launch, const moe_op *op) {
     constexpr int THREADS = 512;
     const auto &args = args_of<moe_matmul_act_grad_args>(op);
     const RowProduct rows = operands(args);
-    char *scratch = static_cast<char *>(moe_address(launch->scratch));
-    float *parts = moe_present(&args.dscale)
-                       ? reinterpret_cast<float *>(scratch + rows.scratch_bytes())
-                       : nullptr;
-    const moe_status status = rows.run(launch, false, [&](Product &product, MapMaker &) {
-        product.output = DEACTIVATE;
-        product.activation = args.activation;
-        product.width = product.n_width;
-        product.h = rows_of<uint16_t>(args.h);
-        product.dh = rows_of<uint16_t>(args.dh);
-        product.a = rows_of<uint16_t>(args.scaled_a);
-        product.scale = data_of<const float>(args.scale);
-        product.dscale_parts = parts;
-    });
+    float *parts = moe_present(&args.dscale) ? rows.after_scratch<float>(launch) : nullptr;
+    MapMaker maps(launch);
+    Chain chain = {{rows.describe(launch->device, maps)}, 1};
+    Product &product = chain.links[0];
+    product.output = DEACTIVATE;
+    product.activation = args.activation;
+    product.width = product.n_width;
+    product.h = rows_of<uint16_t>(args.h);
+    product.dh = rows_of<uint16_t>(args.dh);
+    product.a = rows_of<uint16_t>(args.scaled_a);
+    product.scale = data_of<const float>(args.scale);
+    product.dscale_parts = parts;
+    const moe_status status = rows.run(launch, maps, chain);
     if (status != MOE_OK || !parts)
         return status;
     return enqueue(launch, add_parts, unsigned(ceil_div(rows.rows, THREADS)), THREADS, 0,
-                   data_of<float>(args.dscale), parts, rows.cut(launch->device).n_tiles,
-                   int(rows.rows),
-                   moe_present(&args.offsets) ? reinterpret_cast<Schedule *>(scratch) : nullptr);
+                   data_of<float>(args.dscale), parts, product.n_tiles, int(rows.rows),
+                   chain.schedule);
 }
 
 } // namespace
+
+bool sm90_can_follow(void *device, const moe_op *op) {
+    const auto &args = args_of<moe_matmul_args>(op);
+    return op->code == MOE_OP_MATMUL && moe_present(&args.offsets) && args.skip_unowned &&
+           is_16_bit(args.out) && chunked(args.out) && accepts_matmul(device, op) != MOE_DECLINE;
+}
 
 const moe_kernel sm90_matmul = {"sm90.gemm", sizeof(moe_matmul_args), accepts_matmul, run_matmul};
 const moe_kernel sm90_matmul_act = {"sm90.gemm", sizeof(moe_matmul_act_args), accepts_matmul_act,

@@ -48,7 +48,8 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_matmul_wgrad_args>(op);
     const WeightGradient gradient = WeightGradient::of(args);
     const moe_tensor stored = as_stored(gradient.c);
-    Product product = gradient.cut(launch->device, !moe_present(&args.offsets));
+    Chain chain = {{gradient.cut(launch->device, !moe_present(&args.offsets))}, 1};
+    Product &product = chain.links[0];
 
     MapMaker maps(launch);
     set_a(product, maps, gradient.a, gradient.index);
@@ -62,21 +63,23 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
         set_wide(product, stored, args.accumulate);
     if (launch->rider) {
         const auto &combine = args_of<moe_combine_args>(launch->rider);
-        product.rider = combine_of<uint16_t>(combine, device_of(launch));
-        product.rider_tokens = int(combine.out.shape[0]);
+        chain.rider = combine_of<uint16_t>(combine, device_of(launch));
+        chain.rider_tokens = int(combine.out.shape[0]);
     }
     const moe_status status = maps.finish(launch->error);
     if (status != MOE_OK)
         return status;
-    return enqueue_product(launch, product, gradient.a.dtype,
-                           {data_of<const int32_t>(args.offsets), int(stored.shape[0]), false});
+    return enqueue_chain(launch, chain, gradient.a.dtype,
+                         {data_of<const int32_t>(args.offsets), int(stored.shape[0]), false});
 }
 
 } // namespace
 
 const moe_kernel sm90_matmul_wgrad = {"sm90.gemm", sizeof(moe_matmul_wgrad_args), accepts, run};
 
-bool sm90_carries(void *, const moe_kernel *kernel, const moe_op *op, const moe_op *rider) {
+bool sm90_carries(void *device, const moe_kernel *kernel, const moe_op *op, const moe_op *rider) {
+    if (kernel == &sm90_matmul_act)
+        return sm90_can_follow(device, rider);
     if (kernel != &sm90_matmul_wgrad || rider->code != MOE_OP_COMBINE)
         return false;
     const auto &combine = args_of<moe_combine_args>(rider);

@@ -47,7 +47,7 @@ struct alignas(16) Band {
 };
 
 constexpr int UNOWNED = -1; /* the expert of rows that are to be zeroed */
-constexpr int NO_MORE = -2; /* the expert of the tile after the last */
+constexpr int NO_MORE = -2; /* the expert of the tile after a product's last */
 
 /* Written by the scheduling kernel. */
 struct Schedule {
@@ -56,10 +56,31 @@ struct Schedule {
     Band bands[1]; /* and more: one for each tile along m, or one for each expert's gradient */
 };
 
-struct alignas(16) Tile {
+/* One math warpgroup's share of a tile along m. */
+struct Part {
+    int first, count;
+};
+
+/* The blocks take parts by turns, so that a tile with half the rows takes half the time. */
+DEVICE int team_spacing(bool solo) { return solo ? BOX : CLUSTER_BLOCKS * BOX; }
+
+/* A tile as one block sees it. */
+struct Tile {
     int expert;
     int begin, end; /* rows: along m in a row product, along k in a weight gradient */
     uint16_t m, n;  /* which tile; in a row product m counts runs of k instead */
+
+    /* These follow from the above. One thread works them out, as the others have no time to. */
+    int steps;
+    uint8_t boxes;
+    bool solo;
+    uint8_t counts[TEAMS];
+    int first;     /* along m, of the first team */
+    int first_box; /* along n */
+
+    DEVICE Part part(int team) const {
+        return team ? Part{first + team_spacing(solo), counts[1]} : Part{first, counts[0]};
+    }
 };
 
 struct Product {
@@ -73,10 +94,10 @@ struct Product {
     int n_width; /* for paired boxes, of one half */
     int k_width; /* of a row product */
     int m_tiles, n_tiles;
-    int n_boxes, tile_boxes;
-    bool paired; /* B's boxes come by turns from the gate half and the up half */
+    int tile_boxes, wider_tiles; /* the first tiles have one more box, or pair of boxes */
+    bool paired;                 /* B's boxes come by turns from the gate half and the up half */
 
-    Schedule *schedule;  /* null without offsets */
+    bool eager;          /* tiles are claimed in advance */
     int runs, run_steps; /* without offsets, k may be cut into runs that each give their own C */
 
     /* A gathered A. */
@@ -102,49 +123,37 @@ struct Product {
     const float *scale;
     float *dscale_parts; /* [n_tiles, rows] */
 
-    Combine<uint16_t> rider; /* for the epilogue's spare time */
-    int rider_tokens;
-
-    DEVICE int steps(const Tile &tile) const {
-        if (tile.expert == UNOWNED)
-            return 0;
-        return weight_gradient ? ceil_div(uint32_t(tile.end - tile.begin), BOX) : run_steps;
-    }
-
     /* Of a row product. */
     DEVICE int k_of(const Tile &tile, int step) const { return (tile.m * run_steps + step) * BOX; }
 
-    /* Rows that one block can hold would leave the cluster half idle, at the full cost of loading
-     * B. So two such tiles that are neighbours along n go together, one to each block, sharing
-     * nothing. */
-    DEVICE bool solo(const Tile &tile) const {
-        return !weight_gradient && tile.end - tile.begin <= TEAMS * BOX && (tile.n | 1) < n_tiles;
-    }
-
-    DEVICE int boxes(const Tile &tile) const {
-        return least(n_boxes - tile.n * tile_boxes, tile_boxes);
-    }
-
     /* The first column of a box, within its half if boxes are paired. */
     DEVICE int column(const Tile &tile, int box) const {
-        return ((tile.n * tile_boxes + box) >> paired) * BOX;
+        return ((tile.first_box + box) >> paired) * BOX;
     }
 
     DEVICE int half(int box) const { return box & int(paired); }
 };
 
-/* One warpgroup's share of a tile along m. The blocks take parts by turns, so that a tile with half
- * the rows takes half the time. */
-struct Part {
-    int first, count;
+/* What one launch does. A second product reads the rows that the first leaves, tile by tile as
+ * they are finished, so no cluster idles between the two. It has the same offsets, gathers nothing,
+ * and only stores its result. */
+struct Chain {
+    Product links[2];
+    int length;
+    Schedule *schedule; /* null without offsets */
+    uint32_t *finished; /* for each tile of rows, how much of the first product is done */
 
-    DEVICE Part(const Product &product, const Tile &tile, int team) {
-        const int before =
-            (product.solo(tile) ? team : team * CLUSTER_BLOCKS + cluster_rank()) * BOX;
-        const int begin = product.weight_gradient ? tile.m * TILE_M : tile.begin;
-        const int end = product.weight_gradient ? product.m_width : tile.end;
-        count = most(least(end - begin - before, BOX), 0);
-        first = count ? begin + before : 0;
+    Combine<uint16_t> rider; /* for the epilogue's spare time */
+    int rider_tokens;
+
+    /* An expert's tiles start in different runs of TILE_M rows, and after earlier experts' do. */
+    DEVICE uint32_t *finished_of(const Tile &tile) const {
+        return finished + tile.expert + uint32_t(tile.begin) / TILE_M;
+    }
+
+    /* Each epilogue warp of the cluster counts once for each tile. */
+    DEVICE uint32_t all_finished() const {
+        return links[0].n_tiles * CLUSTER_BLOCKS * EPILOGUE_WARPS;
     }
 };
 
@@ -172,7 +181,7 @@ struct Shared {
     Box a[A_STAGES][TEAMS];
     Box b[B_STAGES][TILE_BOXES];
     Box c[TEAMS][TILE_BOXES];
-    Tile tiles[TILE_SLOTS];
+    uint4 tiles[TILE_SLOTS][2];
     Barrier loaded[A_STAGES], consumed[A_STAGES];
     Barrier staged[TEAMS], drained[TEAMS];
     Barrier posted[TILE_SLOTS], taken[TILE_SLOTS], wanted;
@@ -185,13 +194,12 @@ struct Shared {
     }
 };
 
-/* Enqueues the product, after the kernel that writes its schedule if it has offsets. */
+/* Enqueues the chain, after the kernel that writes its schedule if it has offsets. */
 struct Groups {
     const int32_t *offsets;
     int experts;
     bool zero_unowned;
 };
-moe_status enqueue_product(const moe_launch *launch, Product &product, int32_t dtype,
-                           Groups groups);
+moe_status enqueue_chain(const moe_launch *launch, Chain &chain, int32_t dtype, Groups groups);
 
 #endif

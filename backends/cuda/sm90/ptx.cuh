@@ -66,10 +66,22 @@ struct Barrier {
                      : "memory");
     }
 
+    /* The whole warp arrives as one. */
+    DEVICE void arrive_as_warp() {
+        sync_warp();
+        arrive(elect_one());
+    }
+
     /* Arrives, and makes the phase wait for this many bytes of copies too. */
     DEVICE void arrive_expecting(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                      "r"(bytes)
+                     : "memory");
+    }
+
+    /* Counts as this many arrivals. */
+    DEVICE void arrive_for(int threads) {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(threads)
                      : "memory");
     }
 
@@ -131,6 +143,9 @@ DEVICE void fence_barrier_init() {
 /* Shows the copy engine and wgmma the shared memory that this thread has written or seen. */
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+/* The same for global memory. */
+DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 /* ---- The copy engine (TMA): boxes of a tensor with four axes, the contiguous one first ---- */
 
 DEVICE void prefetch_map(const CUtensorMap &map) {
@@ -165,11 +180,6 @@ DEVICE void store_box(const CUtensorMap &map, int4 at, uint32_t from) {
 /* Waits until this thread's store_box calls have read their shared memory. */
 DEVICE void await_box_reads() {
     asm volatile("cp.async.bulk.commit_group;\n\tcp.async.bulk.wait_group.read 0;" ::: "memory");
-}
-
-/* The address and the size are multiples of 16. */
-DEVICE void prefetch_bytes(const void *from, int bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 #endif

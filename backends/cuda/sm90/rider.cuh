@@ -12,10 +12,10 @@ constexpr int RIDER_VECTORS = 2, RIDER_SLOTS = 8;
 
 /* The warp does 32 pieces of its block's share. Returns false if none were left. */
 template <class T>
-DEVICE bool ride(const Product &product, Shared &shared) {
-    const auto &rider = reinterpret_cast<const Combine<T> &>(product.rider);
+DEVICE bool ride(const Chain &chain, Shared &shared) {
+    const auto &rider = reinterpret_cast<const Combine<T> &>(chain.rider);
     const uint32_t vectors = rider.columns / CHUNK, token_pieces = ceil_div(vectors, RIDER_VECTORS);
-    const uint32_t pieces = product.rider_tokens * token_pieces;
+    const uint32_t pieces = chain.rider_tokens * token_pieces;
     const uint32_t claimed = shuffle(lane_id() == 0 ? atomicAdd(&shared.rider_claimed, 1) : 0, 0);
     const uint64_t first = (uint64_t(claimed) * gridDim.x + blockIdx.x) * WARP;
     if (first >= pieces)
@@ -28,8 +28,8 @@ DEVICE bool ride(const Product &product, Shared &shared) {
 }
 
 template <class T>
-DEVICE void finish_ride(const Product &product, Shared &shared) {
-    while (product.rider_tokens && ride<T>(product, shared)) {
+DEVICE void finish_ride(const Chain &chain, Shared &shared) {
+    while (chain.rider_tokens && ride<T>(chain, shared)) {
     }
 }
 

@@ -37,7 +37,7 @@ DEVICE void store_unaligned(const Product &product, const Box *boxes, const Tile
                               product.wide.stride};
     const bool transpose = product.transpose;
 #pragma unroll 1
-    for (int box = 0; box < product.boxes(tile); box++) {
+    for (int box = 0; box < tile.boxes; box++) {
         const int column = product.column(tile, box),
                   columns = least(product.n_width - column, BOX);
         store_elements(boxes[box], transpose ? columns : part.count,

@@ -26,10 +26,10 @@ struct WideRound {
                      int box)
         : product(product), sums(reinterpret_cast<const float *>(&shared.c[team])),
           adds_nothing(product.accumulate && tile.begin == tile.end) {
-        const Part part(product, tile, team);
+        const Part part = tile.part(team);
         const int column = product.column(tile, box);
         const int columns =
-            least(product.n_width - column, least(product.boxes(tile) - box, WIDE_BOXES) * BOX);
+            least(product.n_width - column, least(tile.boxes - box, WIDE_BOXES) * BOX);
         lines = product.transpose ? columns : part.count;
         length = product.transpose ? part.count : columns;
         first = (product.weight_gradient ? tile.expert : tile.m) * product.wide_stride +
