@@ -17,7 +17,7 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.6)
 endif()
 
 include(portable/sources.cmake)
-moe_add_plugin(moe_backend_cuda plugin.c current.c portable/runtime.c ${MOE_PORTABLE_KERNELS})
+moe_add_plugin(moe_backend_cuda plugin.c current.c launches.c portable/runtime.c ${MOE_PORTABLE_KERNELS})
 target_include_directories(moe_backend_cuda PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(moe_backend_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(moe_backend_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")

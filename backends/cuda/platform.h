@@ -5,6 +5,7 @@
 
 #include <cuda_runtime_api.h>
 #include <stdint.h>
+#include <string.h>
 
 /* ---- The runtime ---- */
 
@@ -45,7 +46,7 @@
 
 #ifdef __CUDACC__
 #include "intrinsics.cuh"
-#include "portable/device.h"
+#include "launches.h"
 
 /* ---- Launching ---- */
 
@@ -65,8 +66,7 @@ inline cudaError_t grant_shared_memory(const gpu_device &device, const void *ker
     return status;
 }
 
-/* Enqueues a kernel on the current device. Where its code has await_earlier_kernels, the launch
- * may overlap the end of the kernel before it. */
+/* Adds a kernel to those that the backend's `flush` enqueues on the current device. */
 template <class... Params>
 gpuError_t gpu_launch(const gpu_device &device, gpuStream_t stream, void (*kernel)(Params...),
                       dim3 grid, dim3 block, size_t shared_bytes, Params... params) {
@@ -77,12 +77,25 @@ gpuError_t gpu_launch(const gpu_device &device, gpuStream_t stream, void (*kerne
         if (status != cudaSuccess)
             return status;
     }
-    cudaLaunchAttribute overlap = {};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config = {grid,   block,    shared_bytes,
-                                       stream, &overlap, device.code_version >= 90 ? 1u : 0u};
-    return cudaLaunchKernelEx(&config, kernel, params...);
+    static_assert(sizeof...(Params) <= MOST_PARAMS &&
+                  (sizeof(Params) + ... + 0) <= MOST_PARAM_BYTES);
+    cuda_launch *launch = nullptr;
+    const cudaError_t status = cuda_hold(&device, stream, &launch);
+    if (status != cudaSuccess)
+        return status;
+    memset(launch, 0, offsetof(cuda_launch, params));
+    launch->kernel = reinterpret_cast<const void *>(kernel);
+    memcpy(launch->grid, &grid, sizeof launch->grid);
+    memcpy(launch->block, &block, sizeof launch->block);
+    launch->shared_bytes = uint32_t(shared_bytes);
+    uint16_t *start = launch->starts;
+    [[maybe_unused]] const auto add = [&](const auto &param) {
+        *start++ = uint16_t(launch->param_bytes);
+        memcpy(launch->params + launch->param_bytes, &param, sizeof param);
+        launch->param_bytes += sizeof param;
+    };
+    (add(params), ...);
+    return cudaSuccess;
 }
 
 #endif

@@ -5,6 +5,6 @@
 static const moe_slot slots[MOE_OP_COUNT] = {PORTABLE_SLOTS};
 
 const moe_backend *moe_backend_v1(void) {
-    static const moe_backend backend = GPU_BACKEND(slots);
+    static const moe_backend backend = GPU_BACKEND(slots, .close = gpu_close);
     return &backend;
 }

@@ -50,6 +50,35 @@ START_TEST(an_event_makes_a_stream_wait_for_input_written_late) {
 }
 END_TEST
 
+/* A backend may reuse what it launched before. Each call here has its own tensors, size and answer,
+ * none is waited for, and there are more streams than the cuda backend keeps graphs. */
+START_TEST(queued_calls_keep_their_own_arguments) {
+    enum { STREAMS = 70, CALLS = 3 * STREAMS, MANY_TOKENS = 300 };
+    static moe_experts_args calls[CALLS];
+    static moe_exec execs[CALLS];
+    void *streams[STREAMS];
+    for (int i = 0; i < STREAMS; i++)
+        REQUIRE_OK(moe_stream_create(device, &streams[i]));
+    for (int i = 0; i < CALLS; i++) {
+        const moe_tensor ids = FILL(matrix(MOE_I32, MANY_TOKENS + i % 5, 1), i % EXPERTS);
+        calls[i] = toy_experts((form){MOE_BF16, 8}, EXPERTS, ids);
+        execs[i] = exec_for(&calls[i].op, NULL);
+        execs[i].stream = streams[i * STREAMS / CALLS];
+        upload_operands(&calls[i].op);
+    }
+    for (int i = 0; i < CALLS; i++)
+        REQUIRE_OK(moe_experts(device, &calls[i], &execs[i]));
+    for (int i = 0; i < STREAMS; i++) {
+        REQUIRE_OK(moe_sync(device, streams[i]));
+        moe_stream_destroy(device, streams[i]);
+    }
+    for (int i = 0; i < CALLS; i++) {
+        download(calls[i].out);
+        EXPECT(calls[i].out, i % EXPERTS + 1);
+    }
+}
+END_TEST
+
 typedef struct worker {
     pthread_t thread;
     int number;
@@ -164,6 +193,7 @@ END_TEST
 Suite *streams_suite(void) {
     Suite *suite = suite_create("streams");
     add_test(suite, an_event_makes_a_stream_wait_for_input_written_late);
+    add_test(suite, queued_calls_keep_their_own_arguments);
     add_test(suite, threads_share_a_device);
     add_tagged_test(suite, a_thousand_opens_leak_nothing, 1, "opens");
     return suite;

@@ -4,13 +4,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* Makes a driver call, unless an earlier one has failed. */
-#define ATTEMPT(call, expression)                                                                  \
-    do {                                                                                           \
-        if ((call).status == gpuSuccess)                                                           \
-            (call).status = (expression);                                                          \
-    } while (0)
-
 moe_status gpu_leave(gpu_call call, const char *action, moe_error *error) {
     if (call.switched) {
         const gpuError_t restored = gpu_switch_back(call);

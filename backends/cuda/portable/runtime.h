@@ -21,6 +21,13 @@ typedef struct gpu_call {
     } previous;
 } gpu_call;
 
+/* Makes a driver call, unless an earlier one has failed. */
+#define ATTEMPT(call, expression)                                                                  \
+    do {                                                                                           \
+        if ((call).status == gpuSuccess)                                                           \
+            (call).status = (expression);                                                          \
+    } while (0)
+
 /* These two are in the plugin's current.c. */
 gpu_call gpu_enter(const gpu_device *device);
 gpuError_t gpu_switch_back(gpu_call call);
@@ -50,17 +57,16 @@ moe_status gpu_event_seconds(void *device, void *start, void *end, double *secon
                              moe_error *error);
 void gpu_event_destroy(void *device, void *event);
 
-/* Initialises a moe_backend with these functions and an array of MOE_OP_COUNT slots, and any
- * further fields. */
+/* Initialises a moe_backend with these functions and an array of MOE_OP_COUNT slots, and further
+ * fields, among them `close`. */
 #define GPU_BACKEND(slots, ...)                                                                    \
     {                                                                                              \
-        .size = sizeof(moe_backend), .open = gpu_open, .close = gpu_close, .alloc = gpu_alloc,     \
-        .free = gpu_free, .upload = gpu_upload, .download = gpu_download,                          \
-        .stream_create = gpu_stream_create, .stream_destroy = gpu_stream_destroy,                  \
-        .wait = gpu_wait, .take_fault = gpu_take_fault, .event_record = gpu_event_record,          \
-        .event_await = gpu_event_await, .event_seconds = gpu_event_seconds,                        \
-        .event_destroy = gpu_event_destroy, .vtable = (slots), .slot_count = MOE_OP_COUNT,         \
-        __VA_ARGS__                                                                                \
+        .size = sizeof(moe_backend), .open = gpu_open, .alloc = gpu_alloc, .free = gpu_free,       \
+        .upload = gpu_upload, .download = gpu_download, .stream_create = gpu_stream_create,        \
+        .stream_destroy = gpu_stream_destroy, .wait = gpu_wait, .take_fault = gpu_take_fault,      \
+        .event_record = gpu_event_record, .event_await = gpu_event_await,                          \
+        .event_seconds = gpu_event_seconds, .event_destroy = gpu_event_destroy, .vtable = (slots), \
+        .slot_count = MOE_OP_COUNT, __VA_ARGS__                                                    \
     }
 
 #ifdef __cplusplus
