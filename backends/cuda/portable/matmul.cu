@@ -6,8 +6,8 @@
 #include "products/padding.cuh"
 #include "products/partials.cuh"
 #include "products/row_product.cuh"
+#include "products/shifting_loader.cuh"
 #include "products/store.cuh"
-#include "products/word_loader.cuh"
 #include "warp.cuh"
 
 namespace {
@@ -48,7 +48,7 @@ RowOperands cut_to_fill(const gpu_device &device, const moe_op *op) {
     return operands;
 }
 
-template <template <class, int, bool> class Loader>
+template <template <class, bool> class Loader>
 moe_status run_tiles(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<Args>(op);
     const RowOperands operands = cut_to_fill(device_of(launch), op);
@@ -57,7 +57,9 @@ moe_status run_tiles(const moe_launch *launch, const moe_op *op) {
     const moe_tensor out = cuts == 1 ? args.out
                                      : moe_matrices(moe_pointer(partials), MOE_F32, cuts,
                                                     args.out.shape[0], args.out.shape[1]);
-    const AddBias epilogue = {int(args.out.shape[1]), TILE, matrices_of(out), floats_of(args.bias)};
+    const int piece = is_transposed(args.w) ? Loader<float, true>::LONGEST_EDGE : TILE;
+    const AddBias epilogue = {int(args.out.shape[1]), piece, matrices_of(out),
+                              floats_of(args.bias)};
     const moe_status status =
         args.x.dtype == MOE_F32
             ? operands.multiply<FmaLoop<false, false, Loader>, FmaLoop<false, true, Loader>>(
@@ -86,6 +88,12 @@ int64_t aligned_accepts(void *device, const moe_op *op) {
 void pad(Args &args, Padding &padding) {
     if (!loads_in_vectors(args.x))
         padding.widen(args.x);
+}
+
+void pad_for_shifting(Args &args, Padding &padding) {
+    pad(args, padding);
+    if (!loads_by_shifting(as_stored(args.w)))
+        padding.align(args.w);
 }
 
 /* ---- Dot products: a warp for each row ---- */
@@ -158,4 +166,5 @@ moe_kernel portable_matmul_tensor =
 moe_kernel portable_matmul_fma =
     Padded<Args, pad, aligned_accepts<true>, run_tiles<VectorLoader>>::named("portable.fma");
 moe_kernel portable_matmul_general =
-    Padded<Args, pad, general_accepts, run_tiles<WordLoader>>::named("portable.general");
+    Padded<Args, pad_for_shifting, general_accepts, run_tiles<ShiftingLoader>>::named(
+        "portable.general");

@@ -25,7 +25,7 @@ struct Factor {
     const int32_t *index;
 
     DEVICE Operand operand(Span columns, uint32_t *fault) const {
-        return {rows.first, index, rows.rows, fault, Edge::of(columns)};
+        return {rows.first, index, rows.rows, rows.columns, fault, Edge::of(columns)};
     }
 };
 

@@ -16,6 +16,14 @@ struct WeightGradient {
         return {args.x, args.x_index, args.g, moe_transposed(args.dw), args.g.shape[0]};
     }
 
+    /* A few small experts with many rows would leave most clusters idle. The portable kernel cuts
+     * their rows into runs. */
+    bool starves(const void *device) const {
+        constexpr int LONG_EXPERT = 2048; /* rows */
+        const int64_t tiles = ceil_div(c.shape[1], TILE_M) * ceil_div(c.shape[2], TILE_BOXES * BOX);
+        return 3 * c.shape[0] * tiles <= clusters_of(device) && rows >= LONG_EXPERT * c.shape[0];
+    }
+
     Product cut(const void *device, bool dense) const {
         Product product = {};
         product.weight_gradient = true;
@@ -38,6 +46,8 @@ int64_t accepts(void *device, const moe_op *op) {
     const moe_tensor stored = as_stored(args.dw);
     if (!loadable(gradient.a, gradient.index) || !mappable(gradient.b) ||
         !countable(gradient.rows, stored.shape[0], gradient.c.shape[1], gradient.c.shape[2]))
+        return MOE_DECLINE;
+    if (moe_present(&args.offsets) && gradient.starves(device))
         return MOE_DECLINE;
     const int runs = gradient.cut(device, !moe_present(&args.offsets)).runs;
     return runs > 1 ? runs * moe_elements(&stored) * int64_t(sizeof(float))

@@ -1,48 +1,56 @@
-/* The epilogue for rounded sums whose rows the copy engine cannot address. */
+/* The epilogue for rounded sums whose rows the copy engine cannot address.
+ *
+ * Eight threads take each line of a box. They store the aligned chunks within it, and then one each
+ * of the elements that are left at its ends. A thread's lines are a multiple of eight apart, so
+ * they all lie alike among the chunks, and only the boxes at C's edge need anything worked out
+ * again. */
 #ifndef MOE_SM90_UNALIGNED_CUH
 #define MOE_SM90_UNALIGNED_CUH
 
+#include "portable/products/shift.cuh"
 #include "product.cuh"
-
-/* Stores the first `lines` by `length` elements of a box. A warp takes eight lines at a time, with
- * its lanes on consecutive elements. */
-DEVICE void store_elements(const Box &box, int lines, int length, Rows<uint16_t> to) {
-    constexpr int AT_ONCE = 8, HALVES = BOX / WARP;
-    const int lane = lane_id();
-#pragma unroll 1
-    for (int top = epilogue_thread() / WARP * AT_ONCE; top < lines;
-         top += EPILOGUE_WARPS * AT_ONCE) {
-        const char *const from = box.bytes + top * BOX_ROW_BYTES + lane % CHUNK * sizeof(uint16_t);
-        uint16_t values[AT_ONCE][HALVES];
-#pragma unroll
-        for (int i = 0; i < AT_ONCE; i++)
-#pragma unroll
-            for (int half = 0; half < HALVES; half++)
-                values[i][half] = *reinterpret_cast<const uint16_t *>(
-                    from + box_offset(i, (half * WARP + lane) / CHUNK));
-        uint16_t *line = to[top] + lane;
-#pragma unroll
-        for (int i = 0; i < AT_ONCE; i++, line += to.stride)
-#pragma unroll
-            for (int half = 0; half < HALVES; half++)
-                if (top + i < lines && half * WARP + lane < length)
-                    line[half * WARP] = values[i][half];
-    }
-}
 
 /* One team's part of a tile, to where product.wide says. */
 DEVICE void store_unaligned(const Product &product, const Box *boxes, const Tile &tile, Part part) {
-    const Rows<uint16_t> c = {static_cast<uint16_t *>(product.wide.data) +
-                                  (product.weight_gradient ? tile.expert * product.wide_stride : 0),
-                              product.wide.stride};
+    constexpr int LANES = BOX / CHUNK, STEP = EPILOGUE_THREADS / LANES, LINES = BOX / STEP;
+    const int top = epilogue_thread() / LANES, lane = epilogue_thread() % LANES;
     const bool transpose = product.transpose;
+    const int64_t stride = product.wide.stride;
+    const int column = product.column(tile, 0);
+    uint16_t *to =
+        static_cast<uint16_t *>(product.wide.data) +
+        (product.weight_gradient ? tile.expert * product.wide_stride : 0) +
+        (transpose ? (column + top) * stride + part.first : (part.first + top) * stride + column);
+    const int head = -shift_of(to) & (CHUNK - 1), first = head + lane * CHUNK;
+    const uint32_t low = box_offset(top, lane), high = box_offset(top, (lane + 1) % LANES);
+
+    int columns = least(product.n_width - column, tile.boxes * BOX);
 #pragma unroll 1
-    for (int box = 0; box < tile.boxes; box++) {
-        const int column = product.column(tile, box),
-                  columns = least(product.n_width - column, BOX);
-        store_elements(boxes[box], transpose ? columns : part.count,
-                       transpose ? part.count : columns,
-                       {transpose ? c[column] + part.first : c[part.first] + column, c.stride});
+    for (; columns > 0; columns -= BOX, boxes++, to += transpose ? BOX * stride : BOX) {
+        const int lines = (transpose ? least(columns, BOX) : part.count) - top;
+        const int length = transpose ? part.count : least(columns, BOX);
+        const int tail = head + (most(length - head, 0) & -CHUNK) + lane;
+        uint4 chunks[LINES];
+        uint16_t heads[LINES], tails[LINES];
+#pragma unroll
+        for (int i = 0; i < LINES; i++) {
+            const char *const from = boxes->bytes + i * STEP * BOX_ROW_BYTES;
+            chunks[i] = shifted<uint16_t>(*reinterpret_cast<const uint4 *>(from + low),
+                                          *reinterpret_cast<const uint4 *>(from + high), head);
+            heads[i] = reinterpret_cast<const uint16_t *>(from + box_offset(top, 0))[lane];
+            tails[i] = reinterpret_cast<const uint16_t *>(
+                from + box_offset(top, tail / CHUNK % LANES))[tail % CHUNK];
+        }
+#pragma unroll
+        for (int i = 0; i < LINES; i++) {
+            uint16_t *const line = to + i * STEP * stride;
+            const int end = i * STEP < lines ? length : 0;
+            store_if(first + CHUNK <= end, line + first, chunks[i]);
+            if (lane < least(head, end))
+                line[lane] = heads[i];
+            if (tail < end)
+                line[tail] = tails[i];
+        }
     }
 }
 

@@ -34,11 +34,47 @@ inline bool loads_in_vectors(const moe_tensor &operand) {
            operand.stride[operand.rank - 2] * moe_dtype_bytes(operand.dtype) <= UINT32_MAX;
 }
 
-/* Copies one operand's slices. A thread takes the same vector of every LINE_STEPth line. */
-template <class T, int THREADS, bool ACROSS>
+/* A thread's copies of one slice: the same vector of every LINE_STEPth line. */
+constexpr int LINE_STEP = MATRIX_THREADS / LINE_VECTORS;
+
+template <class T, bool ACROSS>
+struct LineCopies {
+    static constexpr int COUNT = TILE / LINE_STEP;
+    static constexpr int PARTS = ACROSS ? TILE / SLICE<T> : 1; /* consecutive ones from a row */
+
+    Copy under_way[COUNT];
+
+    DEVICE static int line(int copy) {
+        return int(threadIdx.x / LINE_VECTORS) + copy % PARTS * SLICE<T> + copy / PARTS * LINE_STEP;
+    }
+
+    DEVICE static unsigned char *target(unsigned char *stage, int copy) {
+        return stage + vector_offset(line(0), threadIdx.x % LINE_VECTORS) +
+               (line(copy) - line(0)) * LINE_BYTES;
+    }
+
+    /* Calls start_one(a Copy, its target, its number) for each of the burst. */
+    template <class StartOne>
+    DEVICE void start(unsigned char *stage, int burst, StartOne start_one) {
+#pragma unroll
+        for (int i = 0; i < COUNT / COPY_BURSTS; i++) {
+            const int copy = burst * (COUNT / COPY_BURSTS) + i;
+            start_one(under_way[copy], target(stage, copy), copy);
+        }
+    }
+
+    DEVICE void finish(unsigned char *stage) const {
+#pragma unroll
+        for (int copy = 0; copy < COUNT; copy++)
+            under_way[copy].finish(target(stage, copy));
+    }
+};
+
+/* Copies the slices of an operand whose rows are whole, aligned vectors. */
+template <class T, bool ACROSS>
 class VectorLoader {
-    static constexpr int LINE_STEP = THREADS / LINE_VECTORS, COPIES = TILE / LINE_STEP;
-    static constexpr int PARTS = ACROSS ? TILE / SLICE<T> : 1, ROWS = COPIES / PARTS;
+    using Copies = LineCopies<T, ACROSS>;
+    static constexpr int PARTS = Copies::PARTS, ROWS = Copies::COUNT / PARTS;
 
     const Operand &operand;
     const int line = threadIdx.x / LINE_VECTORS, vector = threadIdx.x % LINE_VECTORS;
@@ -47,7 +83,7 @@ class VectorLoader {
     int rows[ROWS];          /* the stored rows of the next slice, unchecked */
     int later_rows[ROWS];    /* if ACROSS: those of the slice after, to hide the index's latency */
     uint32_t highest = 0;    /* of the index's entries + 1, so that the loop need not branch */
-    Copy copies[COPIES];
+    Copies copies;
 
     DEVICE void look_up_later_rows() {
 #pragma unroll
@@ -60,17 +96,13 @@ class VectorLoader {
         rest = after(rest, SLICE<T>);
     }
 
-    DEVICE unsigned char *target(unsigned char *stage, int copy) const {
-        const int lines_down = copy % PARTS * SLICE<T> + copy / PARTS * LINE_STEP;
-        return stage + vector_offset(line, vector) + lines_down * LINE_BYTES;
-    }
-
     DEVICE const char *top_of(int column) const {
         return static_cast<const char *>(operand.matrix.data) + column * int64_t(sizeof(T));
     }
 
   public:
-    static constexpr bool NEEDS_REGISTERS = false; /* beyond those of a Copy */
+    static constexpr bool NEEDS_REGISTERS = false; /* beyond those of its copies */
+    static constexpr int LONGEST_EDGE = TILE;
 
     DEVICE VectorLoader(const Operand &operand, Span depth)
         : operand(operand), rest(after(depth, ACROSS ? line : vector * VECTOR_LENGTH<T>)) {
@@ -95,20 +127,14 @@ class VectorLoader {
 
     DEVICE void start(unsigned char *stage, int burst) {
         const uint32_t readable = ACROSS || rest.count > 0 ? operand.stored_rows : 0;
-#pragma unroll
-        for (int i = 0; i < COPIES / COPY_BURSTS; i++) {
-            const int copy = burst * (COPIES / COPY_BURSTS) + i;
+        copies.start(stage, burst, [&](Copy &under_way, void *to, int copy) {
             const uint32_t row = rows[copy / PARTS];
-            copies[copy].start(target(stage, copy), from[copy % PARTS], row,
-                               uint32_t(sizeof(T) * operand.matrix.stride), row < readable);
-        }
+            under_way.start(to, from[copy % PARTS], row,
+                            uint32_t(sizeof(T) * operand.matrix.stride), row < readable);
+        });
     }
 
-    DEVICE void finish(unsigned char *stage) const {
-#pragma unroll
-        for (int copy = 0; copy < COPIES; copy++)
-            copies[copy].finish(target(stage, copy));
-    }
+    DEVICE void finish(unsigned char *stage) const { copies.finish(stage); }
 
     /* Moves on to the next slice. */
     DEVICE void advance() {

@@ -1,6 +1,6 @@
 /* The main loop for f32 operands, in f32 multiply-adds.
  *
- * A thread keeps up to 8 by 8 sums, and reads its operands four elements at a time. Where an edge
+ * A thread keeps up to 8 by 16 sums, and reads its operands four elements at a time. Where an edge
  * of the tile is short, as in decoding or for a router, all the threads share what there is, so
  * that the arithmetic takes less time than reading the other operand. */
 #ifndef MOE_PORTABLE_PRODUCTS_FMA_LOOP_CUH
@@ -10,8 +10,7 @@
 
 namespace fused {
 
-constexpr int THREADS = 256;
-constexpr int FOUR = VECTOR_LENGTH<float>, MOST = 8;
+constexpr int FOUR = VECTOR_LENGTH<float>;
 constexpr int ROW_LANES = 4, COLUMN_LANES = WARP / ROW_LANES;
 
 /* A thread's COUNT positions along an edge, among the LANES * COUNT of its warp. */
@@ -45,8 +44,8 @@ struct Share {
  * columns, and the next but one their rows, which halves the cost of every load. */
 template <bool LEFT_ACROSS, bool RIGHT_ACROSS, int HEIGHT, int WIDTH>
 class Patch {
-    static constexpr int ROWS = HEIGHT == TILE && WIDTH >= HALF_TILE ? MOST : FOUR;
-    static constexpr int COLUMNS = HEIGHT * WIDTH / THREADS / ROWS;
+    static constexpr int SUMS = HEIGHT * WIDTH / MATRIX_THREADS;
+    static constexpr int COLUMNS = SUMS >= 128 ? 16 : SUMS >= 64 ? 8 : 4, ROWS = SUMS / COLUMNS;
     static constexpr int WARP_COLUMNS = WIDTH / (COLUMN_LANES * COLUMNS);
 
     const Share<LEFT_ACROSS, ROW_LANES, ROWS> rows = {warp_id() / WARP_COLUMNS * ROW_LANES * ROWS,
@@ -57,6 +56,8 @@ class Patch {
 
   public:
     DEVICE Patch() {}
+
+    DEVICE static bool covers(int height, int width) { return height <= HEIGHT && width <= WIDTH; }
 
     DEVICE bool within(int height, int width) const {
         return rows.first < height && columns.first < width;
@@ -84,9 +85,13 @@ class Patch {
     }
 };
 
-/* Multiplies `depth` elements that `feed` brings, and writes the thread's sums. */
-template <class Patch, class Feed>
+/* Multiplies `depth` elements that `feed` brings, in the first patch that covers the tile, and
+ * writes the thread's sums. */
+template <class Patch, class... Larger, class Feed>
 DEVICE void consume(Feed &feed, int height, int width, int depth) {
+    if constexpr (sizeof...(Larger) > 0)
+        if (!Patch::covers(height, width))
+            return consume<Larger...>(feed, height, width, depth);
     unsigned char *const ring = dynamic_shared();
     Patch patch;
     const int steps = patch.within(height, width) ? LINE_VECTORS : 0;
@@ -107,30 +112,27 @@ DEVICE void consume(Feed &feed, int height, int width, int depth) {
 
 } // namespace fused
 
-template <bool LEFT_ACROSS, bool RIGHT_ACROSS, template <class, int, bool> class RightLoader>
+template <bool LEFT_ACROSS, bool RIGHT_ACROSS, template <class, bool> class RightLoader>
 struct FmaLoop {
     using Element = float;
-    static constexpr int THREADS = fused::THREADS, BLOCKS = MATRIX_BLOCKS;
+    static constexpr int THREADS = MATRIX_THREADS, BLOCKS = MATRIX_BLOCKS;
 
     template <int HEIGHT, int WIDTH>
     using Patch = fused::Patch<LEFT_ACROSS, RIGHT_ACROSS, HEIGHT, WIDTH>;
 
     DEVICE static void multiply(const Operand &left, const Operand &right, Span depth) {
-        constexpr int QUARTER_TILE = TILE / 4;
-        Feed<VectorLoader<float, THREADS, LEFT_ACROSS>, RightLoader<float, THREADS, RIGHT_ACROSS>>
-            feed = {{left, depth}, {right, depth}};
+        Feed<VectorLoader<float, LEFT_ACROSS>, RightLoader<float, RIGHT_ACROSS>> feed = {
+            {left, depth}, {right, depth}};
         feed.open();
-        const int height = left.edge.count(), width = right.edge.count();
-        if (height <= QUARTER_TILE)
-            fused::consume<Patch<QUARTER_TILE, TILE>>(feed, height, width, depth.count);
-        else if (width <= QUARTER_TILE)
-            fused::consume<Patch<TILE, QUARTER_TILE>>(feed, height, width, depth.count);
-        else if (height <= HALF_TILE)
-            fused::consume<Patch<HALF_TILE, TILE>>(feed, height, width, depth.count);
-        else if (width <= HALF_TILE)
-            fused::consume<Patch<TILE, HALF_TILE>>(feed, height, width, depth.count);
+        const int height = left.edge.whole().count, width = right.edge.whole().count;
+        /* Rows that run ACROSS are read in fours, which allows fewer heights. */
+        if constexpr (LEFT_ACROSS)
+            fused::consume<Patch<32, TILE>, Patch<TILE, 32>, Patch<64, TILE>, Patch<TILE, 64>,
+                           Patch<TILE, TILE>>(feed, height, width, depth.count);
         else
-            fused::consume<Patch<TILE, TILE>>(feed, height, width, depth.count);
+            fused::consume<Patch<16, TILE>, Patch<32, TILE>, Patch<TILE, 32>, Patch<48, TILE>,
+                           Patch<64, TILE>, Patch<TILE, 64>, Patch<96, TILE>, Patch<TILE, TILE>>(
+                feed, height, width, depth.count);
     }
 };
 

@@ -35,10 +35,12 @@ __global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
 
     /* Unowned rows are a product of no depth, which reads no index. */
     const bool owned = run.expert >= 0;
-    const Operand x = {product.x.first, owned ? product.index : nullptr, product.x.rows,
-                       product.fault, Edge::of(run.rows)};
-    const Operand w = {product.w[owned ? run.expert : 0], nullptr, product.w.rows, nullptr,
-                       epilogue.weight_edge(outputs)};
+    const Operand x = {product.x.first, owned ? product.index : nullptr,
+                       product.x.rows,  product.x.columns,
+                       product.fault,   Edge::of(run.rows)};
+    const Operand w = {
+        product.w[owned ? run.expert : 0], nullptr, product.w.rows, product.w.columns, nullptr,
+        epilogue.weight_edge(outputs)};
     Loop::multiply(x, w, owned ? piece_of(product.depth, product.cut_length, blockIdx.z) : Span{});
     epilogue.template finish<Loop>(run, outputs);
 }
@@ -87,7 +89,7 @@ struct RowOperands {
                        grid, Plain::THREADS, RING_BYTES, product, epilogue, int(pieces));
     }
 
-    template <template <class, int, bool> class Loader = VectorLoader, class Epilogue>
+    template <template <class, bool> class Loader = VectorLoader, class Epilogue>
     moe_status multiply_on_tensor_loop(const moe_launch *launch, const Epilogue &epilogue) const {
         return with_half_type(x.dtype, [&](auto tag) {
             using T = typename decltype(tag)::type;

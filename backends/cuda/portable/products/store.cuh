@@ -81,20 +81,33 @@ struct Store {
         const float added = bias.data && expert >= 0 ? bias.get(expert, at) : 0.0f;
         out.with_row(rows.begin, [&](auto *top) {
             using T = std::remove_pointer_t<decltype(top)>;
-            constexpr int ROW_STEP = THREADS / TILE, BATCH = 8; /* loads in flight */
-            const Rows<T> to = {top + at, out.stride};
+            constexpr int ROW_STEP = THREADS / TILE, BATCH = 16; /* accesses in flight */
+            const int first = threadIdx.x / TILE;
+            T *to = top + first * out.stride + at;
 #pragma unroll 1
-            for (int first = threadIdx.x / TILE; first < rows.count; first += BATCH * ROW_STEP) {
-                T old[BATCH] = {};
+            for (int row = first; row < rows.count; row += BATCH * ROW_STEP) {
+                float values[BATCH];
+                T *places[BATCH];
 #pragma unroll
-                for (int i = 0, row = first; i < BATCH; i++, row += ROW_STEP)
-                    if (accumulate && row < rows.count)
-                        old[i] = *to[row];
+                for (int i = 0; i < BATCH; i++, to += ROW_STEP * out.stride) {
+                    values[i] = *sum_at(row + i * ROW_STEP, column) + added;
+                    places[i] = to;
+                }
+                if (accumulate) {
+                    T old[BATCH];
 #pragma unroll
-                for (int i = 0, row = first; i < BATCH; i++, row += ROW_STEP)
-                    if (row < rows.count)
-                        *to[row] = from_float<T>(*sum_at(row, column) +
-                                                 (accumulate ? to_float(old[i]) : added));
+                    for (int i = 0; i < BATCH; i++)
+                        old[i] = *(row + i * ROW_STEP < rows.count ? places[i] : places[0]);
+#pragma unroll
+                    for (int i = 0; i < BATCH; i++)
+                        values[i] += to_float(old[i]);
+                }
+#pragma unroll
+                for (int i = 0; i < BATCH; i++) {
+                    const T value = from_float<T>(values[i]);
+                    if (row + i * ROW_STEP < rows.count)
+                        *places[i] = value;
+                }
             }
         });
     }

@@ -115,18 +115,17 @@ DEVICE void consume(Feed &feed, int depth) {
 
 } // namespace tensor
 
-template <class T, bool LEFT_ACROSS, bool RIGHT_ACROSS,
-          template <class, int, bool> class RightLoader>
+template <class T, bool LEFT_ACROSS, bool RIGHT_ACROSS, template <class, bool> class RightLoader>
 struct TensorLoop {
     using Element = T;
     static constexpr int THREADS = MATRIX_THREADS, BLOCKS = MATRIX_BLOCKS;
 
     DEVICE static void multiply(const Operand &left, const Operand &right, Span depth) {
         using namespace tensor;
-        using Right = RightLoader<T, THREADS, RIGHT_ACROSS>;
+        using Right = RightLoader<T, RIGHT_ACROSS>;
         /* Fragments are read a step ahead, if there are registers for two sets. */
         constexpr int SETS = sizeof(Fragment) <= 16 && !Right::NEEDS_REGISTERS ? 2 : 1;
-        Feed<VectorLoader<T, THREADS, LEFT_ACROSS>, Right> feed = {{left, depth}, {right, depth}};
+        Feed<VectorLoader<T, LEFT_ACROSS>, Right> feed = {{left, depth}, {right, depth}};
         feed.open();
 
         /* An expert's last run is often short, and in decoding every run is. */

@@ -56,7 +56,8 @@ struct Edge {
         return {{span.begin, in_low}, {span.begin + in_low, span.count - in_low}};
     }
 
-    DEVICE int count() const { return low.count + high.count; }
+    /* Of an edge whose halves are neighbours. */
+    DEVICE Span whole() const { return {low.begin, low.count + high.count}; }
 
     /* The matrix's row or column at a position, or -1. */
     DEVICE int operator[](int position) const {
@@ -70,7 +71,7 @@ struct Edge {
 struct Operand {
     AnyFloats matrix;
     const int32_t *index; /* ? the stored row of each row */
-    int stored_rows;
+    int stored_rows, stored_columns;
     uint32_t *fault;
     Edge edge;
 
