@@ -5,6 +5,7 @@ import enum
 import functools
 import itertools
 import os
+import re
 import struct
 from array import array
 from collections.abc import Mapping
@@ -76,13 +77,17 @@ _c = _load()
 run, poll, sync = _c.moe_run, _c.moe_poll, _c.moe_sync
 
 
+_NESTED_MEMBER = re.compile(r"\b(maps|params|dparams)\.\w+")
+
+
 def version() -> str:
     return str(_c.moe_version().decode())
 
 
 def failure(status: int) -> Error:
     """The exception for this thread's latest failed call."""
-    return Error(_c.moe_last_error().decode(errors="replace"), Status(status))
+    message = _c.moe_last_error().decode(errors="replace")
+    return Error(_NESTED_MEMBER.sub(lambda found: _operand_name(found[0]), message), Status(status))
 
 
 @functools.cache

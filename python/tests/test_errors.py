@@ -60,6 +60,14 @@ def test_bad_plan_arguments(device):
         moe.plan(ids.float(), 4)
 
 
+def test_a_message_uses_the_callers_names(device):
+    x, router, w1, w2 = layer_tensors().values()
+    with pytest.raises(libmoe.Error, match="experts: offsets has dtype i64, expected i32"):
+        moe.experts(x, None, None, w1, w2, offsets=torch.arange(5))
+    with pytest.raises(RuntimeError, match=r"argument 'x'.*list"):
+        moe.layer(x.tolist(), router, w1, w2, 2)
+
+
 def test_an_id_out_of_range_is_reported_once(device):
     def wild():
         moe.plan(torch.tensor([[0, 9]]), 4)

@@ -29,7 +29,7 @@ def _sort(
     n_local_expert: int,
     first_rows: Tensor,
     keep_unrouted: bool,
-    **maps: Tensor,
+    maps: dict[str, Tensor],
 ) -> None:
     if first_rows.shape != (n_local_expert + 1,) or n_local_expert > n_expert:
         raise Error(
@@ -78,9 +78,13 @@ def moe_permute(
     """
     slots, first_rows = topk_ids.numel(), expert_first_token_offset
     token_of_row = indices(topk_ids, slots)
-    maps = {"row_of_slot": inv_permuted_idx, "slot_of_row": permuted_idx[:slots]}
+    maps = {
+        "row_of_slot": inv_permuted_idx,
+        "slot_of_row": permuted_idx[:slots],
+        "token_of_row": token_of_row,
+    }
     experts = (expert_map, n_expert, n_local_expert)
-    _sort(topk_ids, *experts, first_rows, expert_map is not None, token_of_row=token_of_row, **maps)
+    _sort(topk_ids, *experts, first_rows, expert_map is not None, maps)
     _copy_rows(
         input,
         token_of_row,
@@ -129,7 +133,7 @@ def moe_prepare_scatter(
 ) -> None:
     """Writes the offsets, and a distinct row for every slot, whatever its id."""
     experts = (expert_map, n_expert, n_local_expert)
-    _sort(topk_ids, *experts, expert_first_token_offset, True, row_of_slot=scatter_idx)
+    _sort(topk_ids, *experts, expert_first_token_offset, True, {"row_of_slot": scatter_idx})
 
 
 def moe_unpermute(

@@ -25,15 +25,15 @@ _PLAIN = {type(None), Tensor, torch.nn.Parameter}
 
 
 def _intercepted(first: Tensor, tensors: Tensors) -> bool:
-    if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing() or first.is_meta:
+    if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing():
         return True
-    return not _PLAIN.issuperset(map(type, tensors))
+    return not _PLAIN.issuperset(map(type, tensors)) or first.is_meta
 
 
 def needs_grad(tensors: Tensors) -> bool:
     if is_grad_enabled():
         for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
+            if tensor is not None and getattr(tensor, "requires_grad", False):
                 return True
     return False
 
