@@ -57,7 +57,7 @@
 #define DECODE " T={1|2|7|8|16|33|64|200}"
 #define MODELS " {H=64 I=64 E=8 K=2|H=136 I=72 E=16 K=4|H=256 I=128 E=8 K=2|H=264 I=40 E=32 K=8" \
                "|H=128 I=264 E=5 K=3|H=512 I=64 E=12 K=6|H=64 I=32 E=128 K=8|H=72 I=8 E=160 K=10}"
-#define FUSED_DECODE HALVES INTS BIASES ACTIVATIONS " -h -maps {|+counts}" ALIGNED_LAYOUT
+#define FUSED_DECODE HALVES LAYOUTS INTS BIASES ACTIVATIONS " -h -maps {|+counts}" ALIGNED_LAYOUT
 #define DECODE_WIDTHS " {H=8 I=8|H=24 I=8|H=8 I=24|H=24 I=24|H=72 I=280|H=2120 I=8|H=4232 I=24}"
 
 const family small_families[] = {
@@ -169,6 +169,14 @@ const family large_families[] = {
     {9, "layer replay=1" FUSED_DECODE DECODE_WIDTHS SCORES " {counts=40,0,3,2 K=3"
         "|T=16 E=33 K=32 repeats=1|T=5 E=8 K=4 L=3} {|unrouted=30|bad=index}"},
     {8, "{experts|layer}" FUSED_DECODE DECODE_WIDTHS " T={17|32} {E=2 K=2|E=20 K=16 L=9}"},
+    /* Each of wgmma's widths and then several passes, the most slots, and the most local experts. */
+    {18, "experts" FUSED_DECODE " {H=136 I=40|H=24 I=264|H=520 I=8} {counts=8,9,16,17,32,33,64 K=3"
+         "|counts=65,0,129,200 K=2|T=256 E=9 K=8|T=64 E=1024 K=32|T=257 E=2 K=1|T=2 E=1025 K=2}"},
+    {16, "layer" FUSED_DECODE " {H=136 I=40|H=1160 I=8}" SCORES " {T=8 E=33 K=8|T=9 E=300 K=3"
+         "|T=130 E=3 K=2|T=256 E=70 K=8 routing=skewed|T=8 E=4096 K=2 L=7|T=1 E=4097 K=2 L=7"
+         "|T=250" GROUPS "} {|-ids -weights -logits}"},
+    /* More tickets than blocks, in tiles whose width is no multiple of 8. */
+    {6, "layer" FUSED_DECODE " {T=1 H=264 I=1440 E=6 K=4|T=2 H=2880 I=136 E=4 K=2}"},
     {4, "layer" FUSED_DECODE " H={8|1032} I=8 {T=16 E=2048|T=2 E=1025} K=4 L=300"},
     /* Dense products whose long k is cut into runs. At 3080 the last of eight is empty. */
     {12, "matmul -offsets -index wide=1" HALVES LAYOUTS " {|+bias} T={1|130|300} H={776|3080}"

@@ -36,27 +36,26 @@ DEVICE uint4 load_or_zeros(bool condition, const void *from) {
     return words;
 }
 
-/* Zeros, or 16 bytes that nobody will read again soon. */
-DEVICE uint4 load_once(bool condition, const void *from) {
-    uint4 words = {};
-    asm volatile("{\n\t.reg .pred p;\n\t.reg .b64 policy;\n\tsetp.ne.u32 p, %5, 0;\n\t"
-                 "createpolicy.fractional.L2::evict_first.b64 policy;\n\t"
-                 "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, "
-                 "[%4], policy;\n\t}"
-                 : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
-                 : "l"(from), "r"(uint32_t(condition)));
-    return words;
-}
+/* Counts from 0. The thread goes on until it uses the answer, whereas atomicAdd waits for it, in
+ * order to serve the whole warp with one access. */
+DEVICE uint32_t take_ticket(uint32_t *counter) { return atomicInc(counter, 3u << 30); }
 
 /* Adds to a counter, after the writes that this thread has made or seen. */
 DEVICE void release_count(uint32_t *counter, uint32_t amount = 1) {
     asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
 }
 
+/* Reads a counter, and sees the writes before its releases. */
+DEVICE uint32_t counted(const uint32_t *counter) {
+    uint32_t count;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+    return count;
+}
+
 /* Waits until the counter has reached `count`, and sees the writes before that. */
 DEVICE void await_count(const uint32_t *counter, uint32_t count) {
-    for (uint32_t seen = 0; seen < count;)
-        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+    while (counted(counter) < count) {
+    }
 }
 
 /* The same value. What is worked out from it stays here, and is not moved out of a loop. */

@@ -1,46 +1,101 @@
-/* The logits of a small batch. A block takes one unit, and its warps share k. */
+/* The logits of a small batch, whose time is the latency of a few loads.
+ *
+ * A block takes 16 rows of the weight against up to 32 rows of input, and its warps share k. They
+ * load straight into the registers that mma.sync reads. The order of k does not matter so long as
+ * both operands agree on it, so each lane takes 16 consecutive bytes of both. */
+#include "access.cuh"
+#include "matrix.h"
+#include "portable/warp.cuh"
 #include "skinny.cuh"
 
 namespace {
 
-/* Each unit reads its own copy of the input from L2. Past this many elements of that, the GEMM
+constexpr int SKINNY_WARPS = 4; /* few enough to share a multiprocessor with the decode kernel */
+constexpr int SLAB = 4 * CHUNK, BATCH_SLABS = 8, BATCH = BATCH_SLABS * SLAB; /* along k */
+constexpr int OCTET = 8, BLOCK_OUTS = 2 * OCTET, MOST_OCTETS = 4;
+
+/* Each block reads its own copy of the input from L2. Past this many elements of that, the GEMM
  * wins. */
 constexpr int64_t MOST_INPUT_READS = 16 << 20;
 
+/* A lane has the weight's rows lane/4 and lane/4 + 8. For the input row 2(lane%4) + j of an octet,
+ * sums[j] is with the first of them and sums[j + 2] with the second. */
+template <class T>
+DEVICE void multiply_slab(float (&sums)[4], uint4 low, uint4 high, uint4 input) {
+    const uint32_t weights[2][4] = {{low.x, high.x, low.y, high.y}, {low.z, high.z, low.w, high.w}};
+    const uint32_t inputs[2][2] = {{input.x, input.y}, {input.z, input.w}};
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        if constexpr (std::is_same_v<T, bf16>)
+            MMA_16_BY_8("bf16", sums, weights[half], inputs[half]);
+        else
+            MMA_16_BY_8("f16", sums, weights[half], inputs[half]);
+    }
+}
+
+DEVICE void load_batch(uint4 (&slabs)[BATCH_SLABS], const uint16_t *row, int k, int end) {
+#pragma unroll
+    for (int slab = 0; slab < BATCH_SLABS; slab++)
+        slabs[slab] = load_or_zeros(k + slab * SLAB < end, row + k + slab * SLAB);
+}
+
 template <class T>
 __global__ __launch_bounds__(SKINNY_WARPS *WARP, 4) void skinny_matmul(const SkinnyProduct product,
-                                                                       int unit_rows) {
-    __shared__ CutSums<SKINNY_WARPS> cut_sums;
-    await_earlier_kernels();
-    if (product.counters && blockIdx.x + blockIdx.y + blockIdx.z + threadIdx.x == 0)
-        *product.counters = {};
-    if (product.outs == 0)
-        return;
+                                                                       int octets, int warp_depth) {
+    __shared__ float warp_sums[MOST_OCTETS][SKINNY_WARPS][4][WARP];
+    const int first_out = int(blockIdx.x) * BLOCK_OUTS + lane_id() / 4;
+    const int first_row = int(blockIdx.y) * octets * OCTET;
+    const int begin = (int(blockIdx.z) * SKINNY_WARPS + warp_id()) * warp_depth;
+    const int end = least(begin + warp_depth, product.in);
+    const uint16_t *low_row = product.w[least(first_out, product.outs - 1)];
+    const uint16_t *high_row = product.w[least(first_out + OCTET, product.outs - 1)];
 
-    const int run = ceil_div(ceil_div(product.in, SLAB), product.runs) * SLAB,
-              begin = int(blockIdx.z) * run;
-    const auto weight_row = [&](int row) {
-        return row < product.outs ? reinterpret_cast<const T *>(product.w[row]) : nullptr;
-    };
-    for_each_unit<SKINNY_WARPS>(
-        1, {begin, least(begin + run, product.in)}, cut_sums,
-        [&](int) {
-            const int column = int(blockIdx.x) * UNIT_WEIGHT_ROWS + lane_id() / 4;
-            const int first = int(blockIdx.y) * unit_rows;
-            return Unit<T>{weight_row(column), weight_row(column + OCTET), first,
-                           least(product.rows - first, unit_rows), column};
-        },
-        [&](int row) { return reinterpret_cast<const T *>(product.x[row]); },
-        [&](const Unit<T> &unit, int row, float low, float high) {
-            const auto put = [&](int column, float sum) {
-                if (column < product.outs)
-                    product.out[blockIdx.z * product.rows + row][column] =
-                        product.bias && blockIdx.z == 0 ? sum + to_float(T{product.bias[column]})
-                                                        : sum;
-            };
-            put(unit.column, low);
-            put(unit.column + OCTET, high);
-        });
+    /* Earlier kernels may still be writing the weight, but L2 is never stale. */
+    constexpr int LINE = 64; /* elements */
+    const int line = begin + lane_id() % 4 * LINE;
+    if (line < end)
+        prefetch(low_row + line), prefetch(high_row + line);
+    await_earlier_kernels();
+    if (blockIdx.x + blockIdx.y + blockIdx.z == 0)
+        for (int at = int(threadIdx.x); at < product.counter_count; at += SKINNY_WARPS * WARP)
+            product.counters[at] = 0;
+
+    float sums[MOST_OCTETS][4] = {};
+#pragma unroll 1
+    for (int base = begin; base < end; base += BATCH) {
+        const int k = base + lane_id() % 4 * CHUNK;
+        uint4 low[BATCH_SLABS], high[BATCH_SLABS], input[BATCH_SLABS];
+        load_batch(low, low_row, k, end);
+        load_batch(high, high_row, k, end);
+#pragma unroll
+        for (int octet = 0; octet < MOST_OCTETS; octet++) {
+            if (octet > 0 && octet >= octets)
+                break;
+            const int row = least(first_row + octet * OCTET + lane_id() / 4, product.rows - 1);
+            load_batch(input, product.x[row], k, end);
+#pragma unroll
+            for (int slab = 0; slab < BATCH_SLABS; slab++)
+                multiply_slab<T>(sums[octet], low[slab], high[slab], input[slab]);
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < MOST_OCTETS * 4; i++)
+        warp_sums[i / 4][warp_id()][i % 4][lane_id()] = sums[i / 4][i % 4];
+    __syncthreads();
+
+    /* Warp i finishes every lane's sums[i]. */
+    const int out = first_out + warp_id() / 2 * OCTET;
+#pragma unroll 1
+    for (int octet = 0; octet < octets; octet++) {
+        const int row = first_row + octet * OCTET + lane_id() % 4 * 2 + warp_id() % 2;
+        if (row >= product.rows || out >= product.outs)
+            break;
+        float sum = product.bias && blockIdx.z == 0 ? to_float(T{product.bias[out]}) : 0.0f;
+#pragma unroll
+        for (const auto &of_warp : warp_sums[octet])
+            sum += of_warp[warp_id()][lane_id()];
+        product.out[blockIdx.z * product.rows + row][out] = sum;
+    }
 }
 
 int64_t accepts(void *device, const moe_op *op) {
@@ -49,7 +104,7 @@ int64_t accepts(void *device, const moe_op *op) {
         is_hopper(device) && !moe_present(&args.offsets) && !moe_present(&args.index) &&
         args.out.dtype == MOE_F32 && skinny_operand(args.x) && skinny_operand(args.w) &&
         args.x.shape[0] <= UINT16_MAX &&
-        moe_elements(&args.x) <= MOST_INPUT_READS / ceil_div(args.w.shape[1], UNIT_WEIGHT_ROWS);
+        moe_elements(&args.x) <= MOST_INPUT_READS / ceil_div(args.w.shape[1], BLOCK_OUTS);
     return fits ? 0 : MOE_DECLINE;
 }
 
@@ -61,15 +116,27 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
 
 } // namespace
 
+/* As many as let every warp load its weights in one batch, while each block has a multiprocessor.
+ */
+int skinny_runs(const SkinnyProduct &product, const gpu_device &device) {
+    const int blocks =
+        ceil_div(product.outs, BLOCK_OUTS) * ceil_div(product.rows, MOST_OCTETS * OCTET);
+    return most(least(ceil_div(product.in, SKINNY_WARPS * BATCH), device.processors / blocks), 1);
+}
+
 moe_status enqueue_skinny(const moe_launch *launch, const SkinnyProduct &product, int32_t dtype) {
-    const int column_units = most(ceil_div(product.outs, UNIT_WEIGHT_ROWS), 1);
-    int unit_rows = OCTET;
-    while (unit_rows < UNIT_ROWS && int64_t(column_units) * ceil_div(product.rows, unit_rows) >
-                                        2 * device_of(launch).processors)
-        unit_rows *= 2;
+    const int columns = most(ceil_div(product.outs, BLOCK_OUTS), 1);
+    const auto grid_rows = [&](int octets) {
+        return most(ceil_div(product.rows, octets * OCTET), 1);
+    };
+    int octets = 1;
+    while (octets < MOST_OCTETS && int64_t(columns) * grid_rows(octets) * product.runs >
+                                       (product.runs > 1 ? 1 : 2) * device_of(launch).processors)
+        octets *= 2;
+    const int warp_depth = ceil_div(product.in, product.runs * SKINNY_WARPS * SLAB) * SLAB;
     return enqueue(launch, dtype == MOE_BF16 ? skinny_matmul<bf16> : skinny_matmul<f16>,
-                   dim3(column_units, most(ceil_div(product.rows, unit_rows), 1), product.runs),
-                   SKINNY_WARPS * WARP, 0, product, unit_rows);
+                   dim3(columns, grid_rows(octets), product.runs), SKINNY_WARPS * WARP, 0, product,
+                   octets, warp_depth);
 }
 
 const moe_kernel sm90_matmul_skinny = {"sm90.skinny", sizeof(moe_matmul_args), accepts, run};

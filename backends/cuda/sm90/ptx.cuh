@@ -131,6 +131,12 @@ DEVICE void arrive_in_cluster_if(bool condition, uint32_t barrier) {
                  : "memory");
 }
 
+/* For some warps of the block. Barrier 0 is that of __syncthreads. */
+template <int THREADS>
+DEVICE void sync_threads(int barrier) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
 /* Two warpgroups, 0 and 1, take turns: each waits for its own turn, and passes the other's. */
 DEVICE void await_turn(int mine) { asm volatile("bar.sync %0, 256;" ::"r"(1 + mine)); }
 DEVICE void pass_turn(int theirs) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + theirs)); }
@@ -159,7 +165,24 @@ DEVICE void load_box(uint32_t to, const CUtensorMap &map, int4 at, Barrier &land
                  : "memory");
 }
 
-/* The same, to the same place and barrier in both blocks of the cluster. */
+/* Whether L2 should give up what is loaded before anything else. */
+DEVICE uint64_t cache_policy(bool last_use) {
+    uint64_t first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    return last_use ? first : normal;
+}
+
+DEVICE void load_box(uint32_t to, const CUtensorMap &map, int4 at, Barrier &landed,
+                     uint64_t policy) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(landed.address()),
+                 "l"(policy)
+                 : "memory");
+}
+
+/* As load_box, to the same place and barrier in both blocks of the cluster. */
 DEVICE void load_box_for_pair(uint32_t to, const CUtensorMap &map, int4 at, Barrier &landed) {
     constexpr uint16_t BOTH = 3;
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -180,6 +203,12 @@ DEVICE void store_box(const CUtensorMap &map, int4 at, uint32_t from) {
 /* Waits until this thread's store_box calls have read their shared memory. */
 DEVICE void await_box_reads() {
     asm volatile("cp.async.bulk.commit_group;\n\tcp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+/* Into L2. */
+DEVICE void prefetch_box(const CUtensorMap &map, int4 at) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+                 "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
 }
 
 #endif

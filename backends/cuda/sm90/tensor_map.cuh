@@ -25,7 +25,7 @@ inline bool mappable(const moe_tensor &tensor) {
 
 /* A row of a box is swizzled as a whole, and has BOX elements or half as many. */
 struct BoxShape {
-    uint32_t columns = BOX, rows = BOX;
+    uint32_t columns = BOX, rows = BOX, layers = 1;
 };
 
 /* Makes the maps of one launch, and keeps the first failure. */
@@ -45,6 +45,16 @@ class MapMaker {
             tensor,
             {uint64_t(tensor.shape[2]), uint64_t(tensor.shape[1]), uint64_t(tensor.shape[0]), 1},
             {row, expert, expert}, box);
+    }
+
+    /* [experts, rows / 2, 2, columns]: each row of the first half with its like in the second, or
+     * else each even row with the next. A box has this many pairs. */
+    CUtensorMap paired(const moe_tensor &tensor, bool by_halves, uint32_t box_pairs) {
+        const uint64_t row = tensor.stride[1] * ELEMENT_BYTES, pairs = tensor.shape[1] / 2;
+        return encode(tensor, {uint64_t(tensor.shape[2]), 2, pairs, uint64_t(tensor.shape[0])},
+                      {by_halves ? pairs * row : row, by_halves ? row : 2 * row,
+                       uint64_t(tensor.stride[0]) * ELEMENT_BYTES},
+                      {BOX, 2, box_pairs});
     }
 
     /* [rows, columns], with boxes that may end at any row. Two axes walk the rows with the same
@@ -69,7 +79,8 @@ class MapMaker {
                                              cudaEnableDefault);
             return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
         }();
-        const cuuint32_t box[] = {shape.columns, shape.rows, 1, 1}, steps[] = {1, 1, 1, 1};
+        const cuuint32_t box[] = {shape.columns, shape.rows, shape.layers, 1},
+                         steps[] = {1, 1, 1, 1};
         const auto swizzle =
             shape.columns == BOX ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
         CUtensorMap map = {};
