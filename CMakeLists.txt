@@ -19,6 +19,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wstrict-pro
 # The build tree has the installed layout: bin/, lib/ and the plugins in lib/moe/.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 
 set(MOE_BACKENDS "cpu;cuda;hip;opencl" CACHE STRING "Backends to build, where their toolkit exists")
 option(MOE_TRANSPORTS "Build the MPI and NCCL transports, where their library exists" ON)

@@ -28,5 +28,5 @@ add_executable(moe_command
 target_link_libraries(moe_command PRIVATE moe_harness)
 file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(moe_command PROPERTIES
-  OUTPUT_NAME moe BUILD_RPATH_USE_ORIGIN ON INSTALL_RPATH "$ORIGIN/${lib_from_bin}")
+  OUTPUT_NAME moe INSTALL_RPATH "$ORIGIN/${lib_from_bin}")
 install(TARGETS moe_command RUNTIME DESTINATION ${CMAKE_INSTALL_BINDIR})
