@@ -12,10 +12,9 @@ import torch
 TOOLS = Path(__file__).parents[2] / "tools"
 sys.path.insert(0, str(TOOLS))
 
-from peerbench import cases, layer  # noqa: E402
+from peerbench import cases, layer, timing  # noqa: E402
 from peerbench.results import Results  # noqa: E402
 from peerbench.tables import markdown  # noqa: E402
-from peerbench.timing import TuningClock  # noqa: E402
 from peerbench.trial import WrongResultError, judge  # noqa: E402
 
 STAND_INS = {
@@ -100,11 +99,23 @@ def test_a_rehearsal_decides_no_tuning():
         def __init__(self):
             self.cache = {"shape": "chosen while rehearsing"}
 
-    clock, tuner = TuningClock(), Autotuner()
+    clock, tuner = timing.TuningClock(), Autotuner()
     clock.start_job(alone=True)
     assert not tuner.cache
     assert len(clock(list, warmup=5, rep=25, quantiles=(0.5, 0.2, 0.8))) == 3
     assert clock.configurations == 1
+
+
+@pytest.mark.parametrize(
+    "milliseconds",
+    [[44, 44, 50, 50, 50], [50, 53, 57, 54, 50, 50, 50], [45, 55, 50] * 4],
+    ids=["burst", "dip", "never steady"],
+)
+def test_only_the_sustained_clock_is_timed(monkeypatch, milliseconds):
+    script = iter([[[time / 1e3]] for time in (60, *milliseconds)])
+    monkeypatch.setattr(timing, "rounds", lambda *_: next(script))
+    assert timing.steady_medians([list], 0.1) == [0.05]
+    assert next(script, None) is None
 
 
 def test_the_router_gives_the_loads_asked_for():

@@ -74,9 +74,9 @@ HEADLINE = (
 MODELS = {"Qwen3": QWEN3, "gpt-oss": GPT_OSS, "Mixtral": MIXTRAL}
 SERVED = {**MODELS, "DeepSeek-V3 / 8": Shape(0, 7168, 256, 256, 8)}
 SWEPT = {
-    "Granite 3B": Shape(0, 1536, 512, 40, 8),
-    "Gemma-4": Shape(0, 2816, 704, 128, 8),
-    "OLMoE": OLMOE,
+    "Phi-3.5-MoE": Shape(0, 4096, 6400, 16, 2),
+    "Qwen1.5-MoE": Shape(0, 2048, 1408, 60, 4),
+    "Laguna XS.2": Shape(0, 2048, 512, 256, 8),
 }
 
 VARIATIONS = {

@@ -23,6 +23,9 @@ from .trial import Peer, Step, Trial, WrongResultError, judge
 # The share of the window that each of a peer's alternative settings gets.
 AUDITION = 0.05
 
+# With fewer rows an expert, inference is bound by memory, and the clock speed does not show.
+HEAVY_ROWS = 128
+
 TUNING_CLOCK = timing.TuningClock()
 
 
@@ -33,6 +36,13 @@ class Job:
     device: str
     # Seconds to time for. At 0 the job only checks, and at None it only runs, which compiles.
     window: float | None
+
+    @property
+    def heavy(self) -> bool:
+        """Whether it brings a GPU to its power limit."""
+        shape = self.case.shape
+        prefill = self.case.operation == "infer" and shape.slots >= HEAVY_ROWS * shape.experts
+        return self.device == "cuda" and (prefill or self.case.operation == "train")
 
     @property
     def bytes(self) -> int:
@@ -100,15 +110,20 @@ def run(steps: Sequence[Step]) -> list[Tensor]:
 
 def memory(trial: Trial, forward: Step, backward: Step) -> dict[str, float]:
     """What forward keeps for backward, x included; and the peak beyond the inputs and weights."""
-    before = torch.cuda.memory_allocated()
+
+    def requested(when: str) -> int:
+        """Without the allocator's rounding, which depends on what it happens to have cached."""
+        return int(torch.cuda.memory_stats()[f"requested_bytes.all.{when}"])
+
+    before = requested("current")
     torch.cuda.reset_peak_memory_stats()
     (out,) = forward()
-    kept = torch.cuda.memory_allocated() - before - out.nbytes + trial.facts["x_bytes"]
+    kept = requested("current") - before - out.nbytes + trial.facts["x_bytes"]
     backward()
-    return {"kept_bytes": kept, "peak_bytes": torch.cuda.max_memory_allocated() - before}
+    return {"kept_bytes": kept, "peak_bytes": requested("peak") - before}
 
 
-def check_and_time(trial: Trial, graph: bool, window: float) -> dict[str, Any]:
+def check_and_time(trial: Trial, graph: bool, window: float, heavy: bool) -> dict[str, Any]:
     expected = trial.expected()
     figures: dict[str, Any] = {**trial.facts, "graph": graph, "error": 0.0}
     checked: list[Sequence[timing.Action]] = []
@@ -126,7 +141,8 @@ def check_and_time(trial: Trial, graph: bool, window: float) -> dict[str, Any]:
     if window:
         if len(checked) > 1:
             checked.sort(key=lambda actions: sum(timing.medians(actions, AUDITION * window)))
-        seconds = [time / trial.calls for time in timing.medians(checked[0], window)]
+        medians = (timing.steady_medians if heavy else timing.medians)(checked[0], window)
+        seconds = [median / trial.calls for median in medians]
         figures["seconds"] = dict(zip(trial.settings[0], seconds, strict=True))
     return figures
 
@@ -151,7 +167,7 @@ def attempt(job: Job, peer: Peer) -> dict[str, Any]:
         for setting in trial.settings:
             run(list(setting.values()))
         return {"status": "ok"}
-    figures = check_and_time(trial, peer.graph and device.type == "cuda", job.window)
+    figures = check_and_time(trial, peer.graph and device.type == "cuda", job.window, job.heavy)
     figures["configurations_tuned"] = TUNING_CLOCK.configurations
     return {
         "status": "ok",

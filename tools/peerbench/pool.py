@@ -87,6 +87,11 @@ class Worker:
         return process.exitcode
 
 
+def kernels_of(job: Job) -> tuple[object, str]:
+    """Jobs that differ only in their loads share a worker, so that a peer tunes once for them."""
+    return (job.case.operation, job.case.shape, job.case.options), job.peer
+
+
 class Pool:
     def __init__(self, workers: int, timeout: float, memory: int) -> None:
         self.workers = [Worker(timeout) for _ in range(workers)]
@@ -111,7 +116,7 @@ class Pool:
                 worker = next((worker for worker in idle if worker in known), idle[-1])
                 waiting.remove(job)
                 worker.start(job)
-                self.latest[job.case, job.peer] = worker
+                self.latest[kernels_of(job)] = worker
                 busy.append(worker)
                 continue
             ready = wait([w.connection for w in busy], min(w.patience for w in busy))
@@ -121,6 +126,6 @@ class Pool:
 
     def alone(self, job: Job) -> Outcome:
         """Runs a job while all other workers rest, in the one that rehearsed it."""
-        worker = self.latest[job.case, job.peer]
+        worker = self.latest[kernels_of(job)]
         worker.start(job)
         return worker.finish()

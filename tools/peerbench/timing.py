@@ -2,9 +2,10 @@
 
 import gc
 import itertools
+import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +17,13 @@ Action = Callable[[], Any]
 
 # Rounds to queue before waiting. More would only fill the launch queue.
 BATCH = 100
-# The share of the window that is spent first on reaching a steady clock speed.
+# The share of the window that is spent first on warming up.
 WARM_UP = 0.3
+# At its power limit an H100 starts up to 13% fast, and about once a second it dips as far the other
+# way. Neither holds a level for this long, so a span whose thirds agree is on the sustained clock.
+STEADY_SECONDS, STEADY_SPREAD = 0.12, 0.025
+# Work that has not settled after this many thirds is judged on all of them.
+MOST_THIRDS = 12
 # An autotuner gets this long for each configuration, and from 3 to 8 calls.
 TUNING_SECONDS = 0.01
 # The device spins this many cycles before a batch, so that the host gets ahead of it.
@@ -58,15 +64,34 @@ def rounds(actions: Sequence[Action], count: int) -> list[list[float]]:
     return [spans[start : start + len(actions)] for start in range(0, len(spans), len(actions))]
 
 
+def batched_rounds(actions: Sequence[Action], count: int) -> list[list[float]]:
+    batches = (rounds(actions, min(BATCH, count - done)) for done in range(0, count, BATCH))
+    return list(itertools.chain.from_iterable(batches))
+
+
+def column_medians(samples: Iterable[Sequence[float]]) -> list[float]:
+    return [statistics.median(column) for column in zip(*samples, strict=True)]
+
+
 def medians(actions: Sequence[Action], window: float) -> list[float]:
     """Each action's median seconds, over `window` seconds and at least three rounds."""
     (first,) = rounds(actions, 1)
     count = max(3, round(window / sum(first)))
-    samples: list[list[float]] = []
-    wanted = count + round(WARM_UP * count)
-    while len(samples) < wanted:
-        samples += rounds(actions, min(BATCH, wanted - len(samples)))
-    return [statistics.median(column) for column in zip(*samples[-count:], strict=True)]
+    return column_medians(batched_rounds(actions, count + round(WARM_UP * count))[-count:])
+
+
+def steady_medians(actions: Sequence[Action], window: float) -> list[float]:
+    """The same over the first window in which the clock speed holds, whatever ran before."""
+    (first,) = rounds(actions, 1)
+    count = math.ceil(max(window, STEADY_SECONDS) / 3 / sum(first))
+    thirds = []
+    for _ in range(MOST_THIRDS):
+        thirds.append(batched_rounds(actions, count))
+        levels = [sum(column_medians(third)) for third in thirds[-3:]]
+        if len(levels) == 3 and max(levels) <= (1 + STEADY_SPREAD) * min(levels):
+            del thirds[:-3]
+            break
+    return column_medians(itertools.chain.from_iterable(thirds))
 
 
 def brief(kernel: Action) -> float:
