@@ -8,6 +8,8 @@
 static const char *const variations[] = {
     "forward backward inference --steps",
     "route route_grad plan plan_chunks router router_grad",
+    "'plan_sorted align=8' 'plan L=2 keep_unrouted=1 +offsets_copy' 'route +slot_numbers'",
+    "'backward -logits'",
     "gather combine combine_wgrad act act_grad",
     "matmul matmul_wgrad matmul_act matmul_act_grad experts experts_grad --routing skewed",
     "matmul matmul_wgrad --set '-offsets'",

@@ -162,6 +162,10 @@ enum bench_outcome bench_case(moe_device *device, const test_case *spec,
              "timed");
         return BENCH_FAILED;
     }
+    if (options->verify && case_has(spec, "row_count")) {
+        fail("row_count can be checked, or timed with --no-verify");
+        return BENCH_FAILED;
+    }
     rig *bench = allocate(1, sizeof *bench);
     bench->device = device;
     bench->exec.kernel = options->kernel;

@@ -39,6 +39,10 @@ typedef struct test_case {
     int32_t values, bad, seed;
 } test_case;
 
+static inline bool is_recipe(uint32_t code) {
+    return code >= MOE_OP_MATMUL_ACT && code <= MOE_OP_LAYER_GRAD;
+}
+
 /* 0, with a message, if there is no such operation. */
 uint32_t operation_named(const char *name);
 

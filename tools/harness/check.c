@@ -81,9 +81,9 @@ static bool list_choices(trial *job) {
     for (uint32_t i = 0; (name = moe_kernel_name(job->tested->device, code, i)); i++)
         if (!wanted || kernel_matches(name, wanted))
             job->skips += consider(job, name, strlen(name)) != MOE_OK;
-    if (code >= MOE_OP_MATMUL_ACT && wanted)
+    if (is_recipe(code) && wanted)
         (void)consider(job, wanted, strlen(wanted));
-    for (int i = 0; code >= MOE_OP_MATMUL_ACT && !wanted && i < totals->kernel_count; i++)
+    for (int i = 0; is_recipe(code) && !wanted && i < totals->kernel_count; i++)
         (void)consider(job, totals->kernels[i].name, strcspn(totals->kernels[i].name, "."));
     return true;
 }

@@ -26,8 +26,8 @@ static double tolerance_of(const call *of, const operand *which) {
     if (!is_float(which->tensor.dtype) ||
         (code == MOE_OP_GATHER && !case_has(&of->spec, "weights")))
         return 0;
-    return code < MOE_OP_MATMUL_ACT || is_routing(which) ? unit[which->tensor.dtype]
-                                                         : 2.5 * unit[of->spec.dtype];
+    return !is_recipe(code) || is_routing(which) ? unit[which->tensor.dtype]
+                                                 : 2.5 * unit[of->spec.dtype];
 }
 
 /* In these a zero is an empty sum, and so exact, and a NaN among the terms must come through. */
@@ -67,7 +67,7 @@ static double squared_norm(const moe_tensor *tensor, int64_t row) {
  * weight's gradient is a sum of I of them. */
 static double smallest_norm(const comparison *task) {
     const test_case *spec = &task->of->spec;
-    if (spec->code < MOE_OP_MATMUL_ACT || is_routing(task->which))
+    if (!is_recipe(spec->code) || is_routing(task->which))
         return 0.125;
     const bool per_slot = is_named(task->which, "dweights") || is_named(task->which, "dscale");
     return 0.5 * sqrt(per_slot ? spec->width : 1);

@@ -98,7 +98,8 @@ static bool derive_inputs(const resident *on) {
     const moe_tensor weights = host_named(on, "weights");
     if (needs_steering(on->of))
         steer(on->of, moe_present(&x) ? &x : &logits, &router);
-    return on->of->spec.code != MOE_OP_LAYER_GRAD || weigh_slots(on->of, &logits, &ids, &weights);
+    return on->of->spec.code != MOE_OP_LAYER_GRAD || !moe_present(&logits) ||
+           weigh_slots(on->of, &logits, &ids, &weights);
 }
 
 static bool allocate_tensor(moe_device *device, int32_t shift, moe_tensor *tensor) {

@@ -91,6 +91,7 @@ static test_case narrowed_case(sample *pick) {
     test_case spec = of->spec;
     spec.tokens = pick->token_count;
     spec.align = spec.capacity = 0;
+    case_give(&spec, "slot_numbers", false);
     for (int32_t i = 0; spec.ragged && i < spec.tokens; i++) {
         const int32_t *range = &of->plan.slot_offsets[pick->tokens[i]];
         spec.routing.top_k = (int32_t)larger(spec.routing.top_k, range[1] - range[0]);
@@ -168,7 +169,7 @@ static bool run_reference(const sample *pick, char *image) {
         if (tensor.rank == 3 && pick->expert < 0)
             *tensor_in(&args, each) =
                 pick->whole->host[in_whole(pick, each) - pick->whole->of->operands];
-        else if (routing_array(&part->plan, each->info) || is_named(each, "order"))
+        else if (routing_array(&part->plan, each->info))
             fill_operand(part, each, &tensor, (uint64_t)part->spec.seed);
         else if (!fetch(pick, each, image, false))
             return false;
@@ -261,12 +262,34 @@ static bool verify_maps(const resident *on) {
     return ok;
 }
 
+/* Indices that depend on other tokens cannot be sampled, so the reference repeats the whole call.
+ * It starts from the device's results, as a call may leave some elements as they were. */
+static bool verify_indices(const resident *on) {
+    const call *of = on->of;
+    char *got = allocate((size_t)of->image_bytes, 1);
+    bool ok = true;
+    FOR_OPERANDS(each, of)
+    ok = ok && succeeded(moe_download(on->device, NULL, moe_address(view(each, got).mem),
+                                      resident_tensor(on, each).mem,
+                                      (uint64_t)extent_bytes(&each->tensor)));
+    char *expected = memcpy(allocate((size_t)of->image_bytes, 1), got, (size_t)of->image_bytes);
+    const moe_any_args args = call_args(of, moe_pointer(expected));
+    ok = ok && run_on_host(&args.op);
+    FOR_OPERANDS(each, of)
+    if (each->written && !is_float(each->tensor.dtype) && !is_named(each, "ids"))
+        ok = ok && judge_operand(of, each, got, expected);
+    free(got);
+    free(expected);
+    return ok;
+}
+
 bool verify_samples(const resident *on) {
     const test_case *spec = &on->of->spec;
-    if (!verify_maps(on))
+    if (spec->code == MOE_OP_PLAN || spec->code == MOE_OP_PLAN_CHUNKS ||
+        spec->code == MOE_OP_PLAN_SORTED)
+        return verify_indices(on);
+    if (!verify_maps(on) || (case_has(spec, "slot_numbers") && !verify_indices(on)))
         return false;
-    if (spec->code == MOE_OP_PLAN_CHUNKS || spec->code == MOE_OP_PLAN_SORTED)
-        return verify_tokens(on, 0, spec->tokens) == PASSED;
 
     bool per_token = false;
     bool gradients = false;
