@@ -180,6 +180,29 @@ START_TEST(a_newer_struct_works_until_it_uses_a_new_option) {
 }
 END_TEST
 
+START_TEST(a_finished_sort_has_one_layout) {
+    const moe_plan_sorted_args good = {{sizeof good, MOE_OP_PLAN_SORTED},
+                                       .capacity = 2,
+                                       .order = vector(MOE_I32, 4),
+                                       .ends = vector(MOE_I32, 2),
+                                       .row_of_slot = matrix(MOE_I32, 2, 2)};
+    EXPECT_INVALID(good, args.capacity = 0, "either row_ends or a capacity");
+    EXPECT_INVALID(good, args.row_ends = args.ends, "either row_ends or a capacity");
+    EXPECT_INVALID(good, args.capacity = INT32_MAX, "more than 2^31 - 1 rows");
+}
+END_TEST
+
+START_TEST(only_a_renormalized_softmax_does_without_logits) {
+    const moe_route_grad_args good = {
+        {sizeof good, MOE_OP_ROUTE_GRAD}, .routing = {.top_k = 2, .renormalize = 1},
+        .ids = matrix(MOE_I32, 1, 2),     .dweights = matrix(MOE_F32, 1, 2),
+        .dlogits = matrix(MOE_F32, 1, 4), .weights = matrix(MOE_F32, 1, 2)};
+    EXPECT_INVALID(good, args.routing.renormalize = 0, "logits is required");
+    EXPECT_INVALID(good, args.routing.score = MOE_SIGMOID, "logits is required");
+    EXPECT_INVALID(good, args.weights = (moe_tensor){0}, "logits or weights");
+}
+END_TEST
+
 START_TEST(null_arguments_and_impossible_sizes_are_refused) {
     const moe_layer_args args = good_layer();
     moe_mem mem;
@@ -205,6 +228,8 @@ Suite *validation_suite(void) {
     add_test(suite, a_gradient_borrows_dw1_only_if_it_is_aligned_and_overwritten);
     add_test(suite, an_unknown_kernel_is_refused_with_the_known_ones);
     add_test(suite, a_newer_struct_works_until_it_uses_a_new_option);
+    add_test(suite, a_finished_sort_has_one_layout);
+    add_test(suite, only_a_renormalized_softmax_does_without_logits);
     add_test(suite, null_arguments_and_impossible_sizes_are_refused);
     return suite;
 }
