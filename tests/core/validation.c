@@ -181,11 +181,11 @@ START_TEST(a_newer_struct_works_until_it_uses_a_new_option) {
 END_TEST
 
 START_TEST(a_finished_sort_has_one_layout) {
-    const moe_plan_sorted_args good = {{sizeof good, MOE_OP_PLAN_SORTED},
-                                       .capacity = 2,
-                                       .order = vector(MOE_I32, 4),
-                                       .ends = vector(MOE_I32, 2),
-                                       .row_of_slot = matrix(MOE_I32, 2, 2)};
+    moe_plan_sorted_args good = {{sizeof good, MOE_OP_PLAN_SORTED},
+                                 .capacity = 2,
+                                 .order = vector(MOE_I32, 4),
+                                 .ends = vector(MOE_I32, 2),
+                                 .row_of_slot = matrix(MOE_I32, 2, 2)};
     EXPECT_INVALID(good, args.capacity = 0, "either row_ends or a capacity");
     EXPECT_INVALID(good, args.row_ends = args.ends, "either row_ends or a capacity");
     EXPECT_INVALID(good, args.capacity = INT32_MAX, "more than 2^31 - 1 rows");
@@ -193,7 +193,7 @@ START_TEST(a_finished_sort_has_one_layout) {
 END_TEST
 
 START_TEST(only_a_renormalized_softmax_does_without_logits) {
-    const moe_route_grad_args good = {
+    moe_route_grad_args good = {
         {sizeof good, MOE_OP_ROUTE_GRAD}, .routing = {.top_k = 2, .renormalize = 1},
         .ids = matrix(MOE_I32, 1, 2),     .dweights = matrix(MOE_F32, 1, 2),
         .dlogits = matrix(MOE_F32, 1, 4), .weights = matrix(MOE_F32, 1, 2)};
