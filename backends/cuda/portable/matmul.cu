@@ -85,13 +85,19 @@ int64_t aligned_accepts(void *device, const moe_op *op) {
                                                               : MOE_DECLINE;
 }
 
-void pad(Args &args, Padding &padding) {
+void pad_rows(Args &args, Padding &padding) {
     if (!loads_in_vectors(args.x))
         padding.widen(args.x);
 }
 
+void pad(Args &args, Padding &padding) {
+    pad_rows(args, padding);
+    if (!loads_in_vectors(as_stored(args.w)) && repays_copy(args.w, args.x, args.index))
+        padding.widen(args.w);
+}
+
 void pad_for_shifting(Args &args, Padding &padding) {
-    pad(args, padding);
+    pad_rows(args, padding);
     if (!loads_by_shifting(as_stored(args.w)))
         padding.align(args.w);
 }

@@ -40,7 +40,8 @@ struct Activate {
         using T = typename Loop::Element;
         using Octet = Vector<T, OCTET>;
         const GateLayout gate = {options.gate_layout};
-        const int lanes = piece / OCTET, in_tile = threadIdx.x % lanes * OCTET;
+        const Spread<Loop::THREADS> spread(outputs.count);
+        const int in_tile = spread.column;
         if (in_tile >= outputs.count)
             return;
         const int column = outputs.begin + in_tile;
@@ -51,8 +52,7 @@ struct Activate {
 
         with_activation<true>(options, [&](auto activation) {
 #pragma unroll 1
-            for (int row = threadIdx.x / lanes; row < run.rows.count;
-                 row += Loop::THREADS / lanes) {
+            for (int row = spread.top; row < run.rows.count; row += spread.step) {
                 const Octet low = rounded<T>(row, gate.first(in_tile), first_bias);
                 const Octet high = gate.gated()
                                        ? rounded<T>(row, gate.second(in_tile, piece), second_bias)

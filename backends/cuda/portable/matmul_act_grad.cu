@@ -11,8 +11,6 @@ namespace {
 
 using Args = moe_matmul_act_grad_args;
 
-constexpr int LANES = TILE / OCTET; /* threads along a row */
-
 struct Differentiate {
     int width, piece;
     moe_activation options;
@@ -72,15 +70,15 @@ struct Differentiate {
     template <class Loop>
     DEVICE void finish(Run run, Span outputs) const {
         using T = typename Loop::Element;
-        constexpr int ROW_STEP = Loop::THREADS / LANES;
+        const Spread<Loop::THREADS> spread(outputs.count);
         const GateLayout gate = {options.gate_layout};
-        const int in_tile = threadIdx.x % LANES * OCTET, top = threadIdx.x / LANES;
+        const int in_tile = spread.column, top = spread.top, step = spread.step;
         const int column = outputs.begin + in_tile;
         const int rows = run.expert >= 0 && in_tile < outputs.count ? run.rows.count : 0;
 
         /* The loop below reads only one row ahead, which hides the cache but not memory. */
 #pragma unroll 1
-        for (int row = top + ROW_STEP; row < rows; row += ROW_STEP) {
+        for (int row = top + step; row < rows; row += step) {
             prefetch(h[run.rows.begin + row] + gate.first(column));
             if (gate.gated())
                 prefetch(h[run.rows.begin + row] + gate.second(column, width));
@@ -92,10 +90,10 @@ struct Differentiate {
         with_activation<true>(options, [&](auto activation) {
         /* Whole warps take each turn, as they share the sum. */
 #pragma unroll 1
-            for (int row = top; row - top < run.rows.count; row += ROW_STEP) {
+            for (int row = top; row - top < run.rows.count; row += step) {
                 const Inputs<T> inputs = next;
-                if (row + ROW_STEP < rows)
-                    next = read<T>(run.rows.begin + row + ROW_STEP, column);
+                if (row + step < rows)
+                    next = read<T>(run.rows.begin + row + step, column);
                 float dscale = 0.0f;
                 if (row < rows) {
                     float da[OCTET];
@@ -104,7 +102,7 @@ struct Differentiate {
                 }
                 if (!partials.data)
                     continue;
-                dscale = warp_sum(dscale, LANES);
+                dscale = warp_sum(dscale, spread.lanes);
                 if (in_tile == 0 && row < run.rows.count)
                     partials[outputs.begin / TILE][run.rows.begin + row] = dscale;
             }

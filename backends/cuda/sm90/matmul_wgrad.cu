@@ -8,10 +8,13 @@ struct WeightGradient {
     moe_tensor c; /* dw as [experts, m, n] */
     int64_t rows;
 
-    /* A is the gathered operand, or else the wider one, since a tile can be narrow only along n. */
+    /* A is the gathered operand. Or else B runs along the rows of a dw that threads must store, or
+     * else A is the wider one, since a tile can be narrow only along n. */
     static WeightGradient of(const moe_matmul_wgrad_args &args) {
-        if (moe_present(&args.g_index) ||
-            (!moe_present(&args.x_index) && args.g.shape[1] > args.x.shape[1]))
+        const bool g_suits = chunked(as_stored(args.dw)) || !moe_present(&args.offsets)
+                                 ? args.g.shape[1] > args.x.shape[1]
+                                 : args.dw.stride[2] == 1;
+        if (moe_present(&args.g_index) || (!moe_present(&args.x_index) && g_suits))
             return {args.g, args.g_index, args.x, args.dw, args.x.shape[0]};
         return {args.x, args.x_index, args.g, moe_transposed(args.dw), args.g.shape[0]};
     }

@@ -4,21 +4,13 @@
 
 namespace {
 
-/* With fewer rows an expert, time goes to reading the weights, and a copy would treble it. */
-constexpr int FEWEST_ROWS = 192;
-
-/* A copy of this many elements takes no longer than its launch. */
-constexpr int SMALL_WEIGHT = 1 << 20;
-
 void pad_rows(moe_tensor &rows, const moe_tensor &index, Padding &padding) {
     if (moe_present(&rows) && !loadable(rows, index))
         padding.widen(rows);
 }
 
 void pad_weight(moe_tensor &w, const moe_tensor &x, const moe_tensor &index, Padding &padding) {
-    const int64_t rows = (moe_present(&index) ? index : x).shape[0];
-    if (!mappable(as_stored(w)) &&
-        (rows >= FEWEST_ROWS * w.shape[0] || moe_elements(&w) <= SMALL_WEIGHT))
+    if (!mappable(as_stored(w)) && repays_copy(w, x, index))
         padding.align(w);
 }
 
@@ -35,7 +27,15 @@ void pad_backward(moe_matmul_act_grad_args &args, Padding &padding) {
     pad_weight(args.w, args.g, args.index, padding);
 }
 
+/* Only A can be gathered, and if that is dw's contiguous axis, an unaligned dw is stored in short
+ * lines, at a third of the speed. So where dw is the larger, that factor is gathered beforehand. */
 void pad_factors(moe_matmul_wgrad_args &args, Padding &padding) {
+    if (moe_present(&args.dw) && !chunked(as_stored(args.dw))) {
+        moe_tensor &factor = args.dw.stride[2] != 1 ? args.g : args.x;
+        moe_tensor &index = args.dw.stride[2] != 1 ? args.g_index : args.x_index;
+        if (moe_present(&index) && 4 * index.shape[0] * factor.shape[1] < moe_elements(&args.dw))
+            padding.gather(factor, index);
+    }
     pad_rows(args.g, args.g_index, padding);
     pad_rows(args.x, args.x_index, padding);
 }

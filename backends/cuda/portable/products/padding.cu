@@ -14,7 +14,8 @@ struct Job {
     const uint16_t *from;
     uint32_t *to;
     int64_t from_matrix, from_row, to_row, length, rows;
-    int matrix_rows, pieces, lane_shift;
+    const int32_t *index;
+    int source_rows, matrix_rows, pieces, lane_shift;
     unsigned blocks;
 };
 
@@ -22,7 +23,7 @@ struct Jobs {
     Job each[Padding::MOST_COPIES];
 };
 
-DEVICE void copy_piece(const Job &job, unsigned block) {
+DEVICE void copy_piece(const Job &job, unsigned block, uint32_t *fault) {
     const int64_t row =
         int64_t(block / job.pieces) * (THREADS >> job.lane_shift) + (threadIdx.x >> job.lane_shift);
     if (row >= job.rows)
@@ -30,9 +31,12 @@ DEVICE void copy_piece(const Job &job, unsigned block) {
     const int lanes = 1 << job.lane_shift;
     const int64_t first = 2 * (int64_t(block % job.pieces) * EACH * lanes + threadIdx.x % lanes);
     const int64_t matrix = row < job.matrix_rows ? 0 : row / job.matrix_rows;
-    const uint16_t *const from = job.from + matrix * job.from_matrix +
-                                 (row - matrix * job.matrix_rows) * job.from_row + first;
-    const int length = int(least(job.length - first, 2 * EACH * lanes));
+    const int within = int(row - matrix * job.matrix_rows);
+    const int source =
+        job.index ? checked_index(job.index[within], job.source_rows, fault) : within;
+    const uint16_t *const from =
+        job.from + matrix * job.from_matrix + source * job.from_row + first;
+    const int length = source < 0 ? 0 : int(least(job.length - first, 2 * EACH * lanes));
     const int padded = int(least(ceil_div(job.length, OCTET) * OCTET - first, 2 * EACH * lanes));
 
     uint32_t low[EACH], high[EACH];
@@ -48,18 +52,18 @@ DEVICE void copy_piece(const Job &job, unsigned block) {
             to[i * lanes] = low[i] | high[i] << 16;
 }
 
-__global__ void __launch_bounds__(THREADS) copy_padded(Jobs jobs) {
+__global__ void __launch_bounds__(THREADS) copy_padded(Jobs jobs, uint32_t *fault) {
     await_earlier_kernels();
     unsigned block = block_number();
 #pragma unroll
     for (const Job &job : jobs.each) {
         if (block < job.blocks)
-            return copy_piece(job, block);
+            return copy_piece(job, block, fault);
         block -= job.blocks;
     }
 }
 
-Job job_of(const moe_tensor &source, const moe_tensor &target) {
+Job job_of(const moe_tensor &source, const moe_tensor &index, const moe_tensor &target) {
     const int halves = moe_dtype_bytes(source.dtype) / 2, row_axis = source.rank - 2;
     Job job = {};
     job.from = data_of<uint16_t>(source);
@@ -67,7 +71,9 @@ Job job_of(const moe_tensor &source, const moe_tensor &target) {
     job.from_row = source.stride[row_axis] * halves;
     job.to_row = target.stride[row_axis] * halves;
     job.length = source.shape[row_axis + 1] * halves;
-    job.matrix_rows = int(source.shape[row_axis]);
+    job.index = data_of<int32_t>(index);
+    job.source_rows = int(source.shape[row_axis]);
+    job.matrix_rows = int(target.shape[row_axis]);
     job.rows = job.matrix_rows * (row_axis ? source.shape[0] : 1);
     job.from_matrix = row_axis ? source.stride[0] * halves : 0;
     const int64_t words = ceil_div(job.length, OCTET) * OCTET / 2;
@@ -84,9 +90,8 @@ int64_t rounded_up(int64_t count, int64_t unit) { return ceil_div(count, unit) *
 
 void Padding::align(moe_tensor &tensor) {
     const bool transposed = tensor.rank == 3 && is_transposed(tensor);
-    sources[count] = transposed ? moe_transposed(tensor) : tensor;
-    moe_tensor &copy = targets[count] = sources[count];
-    count++;
+    const moe_tensor source = transposed ? moe_transposed(tensor) : tensor;
+    moe_tensor copy = source;
 
     /* A row starts on a cache line, unless it is shorter than one. */
     const int element = moe_dtype_bytes(copy.dtype), last = copy.rank - 1;
@@ -96,20 +101,31 @@ void Padding::align(moe_tensor &tensor) {
         copy.stride[axis] = size / element;
     copy.mem = {scratch.handle, scratch.offset + uint64_t(used)};
     used += rounded_up(size, SCRATCH_ALIGNMENT);
+    copies[count++] = {source, {}, copy};
     tensor = transposed ? moe_transposed(copy) : copy;
 }
 
-void Padding::widen(moe_tensor &matrix) {
-    align(matrix);
-    matrix.shape[1] = rounded_up(matrix.shape[1], VECTOR_BYTES / moe_dtype_bytes(matrix.dtype));
+void Padding::widen(moe_tensor &tensor) {
+    align(tensor);
+    int64_t &width = tensor.shape[tensor.rank == 3 && !is_transposed(tensor) ? 2 : 1];
+    width = rounded_up(width, VECTOR_BYTES / moe_dtype_bytes(tensor.dtype));
+}
+
+void Padding::gather(moe_tensor &rows, moe_tensor &index) {
+    const moe_tensor source = rows;
+    rows.shape[0] = index.shape[0];
+    widen(rows);
+    copies[count - 1].source = source;
+    copies[count - 1].index = index;
+    index = {};
 }
 
 moe_status Padding::enqueue_copies(const moe_launch *launch) const {
     Jobs jobs = {};
     int64_t blocks = 0;
     for (int i = 0; i < count; i++) {
-        jobs.each[i] = job_of(sources[i], targets[i]);
+        jobs.each[i] = job_of(copies[i].source, copies[i].index, copies[i].target);
         blocks += jobs.each[i].blocks;
     }
-    return enqueue(launch, copy_padded, grid_of(blocks), THREADS, 0, jobs);
+    return enqueue(launch, copy_padded, grid_of(blocks), THREADS, 0, jobs, device_of(launch).fault);
 }

@@ -15,8 +15,11 @@ class Padding {
      * vector. The shape stays as it is. */
     void align(moe_tensor &tensor);
 
-    /* Likewise for a matrix, whose width then includes the zeros. */
-    void widen(moe_tensor &matrix);
+    /* Likewise, but the shape then includes the zeros. */
+    void widen(moe_tensor &tensor);
+
+    /* Likewise for the rows that an index picks, after which there is no index. */
+    void gather(moe_tensor &rows, moe_tensor &index);
 
     int64_t bytes() const { return used; }
 
@@ -26,8 +29,19 @@ class Padding {
     moe_mem scratch;
     int64_t used = 0;
     int count = 0;
-    moe_tensor sources[MOST_COPIES], targets[MOST_COPIES];
+    struct {
+        moe_tensor source, index, target;
+    } copies[MOST_COPIES];
 };
+
+/* Whether a product with x, read through `index` if there is one, does enough arithmetic to repay a
+ * copy of its weight. If not, its time goes to reading the weight, and a copy would treble that. */
+inline bool repays_copy(const moe_tensor &w, const moe_tensor &x, const moe_tensor &index) {
+    constexpr int FEWEST_ROWS = 256;      /* of an expert, on average */
+    constexpr int SMALL_WEIGHT = 1 << 20; /* its copy takes about a launch */
+    const int64_t rows = (moe_present(&index) ? index : x).shape[0];
+    return rows >= FEWEST_ROWS * w.shape[0] || moe_elements(&w) <= SMALL_WEIGHT;
+}
 
 /* The two functions of a kernel that runs ACCEPTS and RUN on the arguments as PAD leaves them. */
 template <class Args, void (*PAD)(Args &, Padding &), int64_t (*ACCEPTS)(void *, const moe_op *),

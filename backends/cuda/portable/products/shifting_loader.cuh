@@ -1,11 +1,9 @@
-/* Reads a weight of any width and alignment, where it is used too briefly to be worth a padded
- * copy.
+/* Reads a weight of any width and alignment, where a padded copy would not be repaid.
  *
  * It copies the aligned vectors that cover each line, and one thread then shifts the line into
- * place. A thread's lines are a multiple of eight rows apart, and so share their shift. A line
- * spans nine vectors. Along the depth, the first is the last of the slice before. ACROSS it, the
- * last is the first of the next part, so the tile's last vector is of no use and its edge must end
- * sooner. The elements of a vector that crosses an end of the matrix are read alone.
+ * place. A line spans nine vectors. Along the depth, the first is the last of the slice before.
+ * ACROSS it, the last is the first of the next part, so the tile's last vector is of no use and its
+ * edge must end sooner. The elements of a vector that crosses an end of the matrix are read alone.
  *
  * The operand has no index, and its edge is one span. */
 #ifndef MOE_PORTABLE_PRODUCTS_SHIFTING_LOADER_CUH
@@ -28,32 +26,37 @@ class ShiftingLoader {
     static constexpr int PARTS = Copies::PARTS;
 
     const Operand &operand;
-    const Span down, along; /* the stored rows and columns to read */
-    const int vector = threadIdx.x % LINE_VECTORS;
-    const int top = down.begin + Copies::line(0); /* this thread's first row */
-    const int shift = shift_of(row_at(top) + along.begin);
+    const Span down, along;        /* the stored rows and columns to read */
     int started = 0, finished = 0; /* of the depth */
-    uint4 carried = {};
+
+    /* This thread's copies are from rows a multiple of eight apart, which share their shift. */
+    const int top = down.begin + Copies::line(0);
+    const int first_column =
+        along.begin + int(threadIdx.x % LINE_VECTORS + !ACROSS) * N - shift_at(top);
     Copies copies;
+
+    /* The line that it shifts. */
+    const int line = threadIdx.x % TILE, shift = shift_at(own_row());
+    uint4 carried = {};
 
     DEVICE const T *row_at(int row) const {
         return static_cast<const T *>(operand.matrix.data) + row * operand.matrix.stride;
     }
 
-    /* The rows in which the vector at a column is wanted, and lies within the matrix. */
-    DEVICE Span rows_with(int column) const {
+    DEVICE int shift_at(int row) const { return shift_of(row_at(row) + along.begin); }
+
+    DEVICE int own_row() const { return down.begin + (ACROSS ? finished + line % SLICE<T> : line); }
+    DEVICE int own_column() const {
+        return along.begin + (ACROSS ? line / SLICE<T> * SLICE<T> : finished);
+    }
+
+    /* Whether the vector at a row and column is wanted, and lies within the matrix. */
+    DEVICE bool readable(int row, int column) const {
         const int first = column < 0;
         const int end = least(down.begin + down.count,
                               operand.stored_rows - (column + N > operand.stored_columns));
-        return {first, column < along.begin + along.count ? most(end - first, 0) : 0};
-    }
-
-    /* This thread shifts the line of the copy whose number is its vector's. */
-    DEVICE int own_row() const {
-        return top + vector / PARTS * LINE_STEP + (ACROSS ? finished : 0);
-    }
-    DEVICE int own_column() const {
-        return along.begin + (ACROSS ? vector % PARTS * SLICE<T> : finished);
+        const uint32_t count = column < along.begin + along.count ? most(end - first, 0) : 0;
+        return uint32_t(row - first) < count;
     }
 
     /* Rewrites N elements of this thread's line, one by one. */
@@ -62,8 +65,8 @@ class ShiftingLoader {
 #pragma unroll 1
         for (int at = most(first, 0); at < least(first + N, SLICE<T>); at++) {
             const T value = at < length ? row_at(own_row())[own_column() + at] : T{};
-            const int place = vector_offset(Copies::line(vector), at / N) + at % N * sizeof(T);
-            __builtin_memcpy(stage + place, &value, sizeof value);
+            __builtin_memcpy(stage + vector_offset(line, at / N) + at % N * sizeof(T), &value,
+                             sizeof value);
         }
     }
 
@@ -86,21 +89,16 @@ class ShiftingLoader {
     DEVICE ShiftingLoader(const Operand &operand, Span depth)
         : operand(operand), down(ACROSS ? depth : operand.edge.whole()),
           along(ACROSS ? operand.edge.whole() : depth) {
-        const Span rows = rows_with(along.begin - shift);
-        if (!ACROSS && along.count > 0 && vector < Copies::COUNT &&
-            uint32_t(own_row() - rows.begin) < uint32_t(rows.count))
+        if (!ACROSS && along.count > 0 && readable(own_row(), along.begin - shift))
             carried = Vector<T, N>::load(row_at(own_row()) + along.begin - shift).words;
     }
 
     DEVICE void start(unsigned char *stage, int burst) {
         copies.start(stage, burst, [&](Copy &under_way, void *to, int copy) {
-            const int column =
-                along.begin + vector * N - shift + (ACROSS ? copy % PARTS * SLICE<T> : started + N);
-            const Span rows = rows_with(column);
-            const uint32_t row = top + (ACROSS ? started : 0) + copy / PARTS * LINE_STEP;
+            const int row = top + (ACROSS ? started : 0) + copy / PARTS * LINE_STEP;
+            const int column = first_column + (ACROSS ? copy % PARTS * SLICE<T> : started);
             under_way.start(to, reinterpret_cast<const char *>(row_at(0) + column), row,
-                            uint32_t(sizeof(T) * operand.matrix.stride),
-                            row - rows.begin < uint32_t(rows.count));
+                            uint32_t(sizeof(T) * operand.matrix.stride), readable(row, column));
         });
     }
 
@@ -108,27 +106,28 @@ class ShiftingLoader {
 
     DEVICE void finish(unsigned char *stage) {
         copies.finish(stage);
-        sync_warp();
-        const bool shifts = vector < Copies::COUNT;
-        const int line = vector_offset(Copies::line(shifts ? vector : 0), 0);
-        const auto place = [&](int number) {
-            return reinterpret_cast<uint4 *>(stage + (line ^ number * VECTOR_BYTES));
+        __syncthreads();
+        const auto place = [&](int of_line, int vector) {
+            return reinterpret_cast<uint4 *>(stage +
+                                             (vector_offset(of_line, 0) ^ vector * VECTOR_BYTES));
         };
+        const bool shifts = MATRIX_THREADS == TILE || threadIdx.x < TILE;
         uint4 vectors[LINE_VECTORS + 1] = {carried};
-#pragma unroll
-        for (int i = 0; i < LINE_VECTORS; i++)
-            vectors[i + !ACROSS] = *place(i);
-        if constexpr (ACROSS) {
-            vectors[LINE_VECTORS] =
-                *reinterpret_cast<uint4 *>(stage + (line + SLICE<T> * LINE_BYTES) % OPERAND_BYTES);
-        } else {
-            carried = vectors[LINE_VECTORS];
-        }
-        sync_warp();
         if (shifts) {
 #pragma unroll
             for (int i = 0; i < LINE_VECTORS; i++)
-                *place(i) = shifted<T>(vectors[i], vectors[i + 1], shift);
+                vectors[i + !ACROSS] = *place(line, i);
+            if (ACROSS)
+                vectors[LINE_VECTORS] = *place((line + SLICE<T>) % TILE, 0);
+        }
+        if (ACROSS)
+            __syncthreads();
+        else
+            carried = vectors[LINE_VECTORS];
+        if (shifts) {
+#pragma unroll
+            for (int i = 0; i < LINE_VECTORS; i++)
+                *place(line, i) = shifted<T>(vectors[i], vectors[i + 1], shift);
             mend_ends(stage);
         }
         finished += SLICE<T>;

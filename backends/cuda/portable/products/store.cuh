@@ -40,8 +40,9 @@ struct Store {
   private:
     template <class T, int THREADS>
     DEVICE void by_vectors() const {
-        constexpr int N = VECTOR_LENGTH<T>, ROW_STEP = THREADS / (TILE / OCTET);
-        const int column = threadIdx.x % (TILE / OCTET) * OCTET, top = threadIdx.x / (TILE / OCTET);
+        constexpr int N = VECTOR_LENGTH<T>;
+        const Spread<THREADS> spread(columns.count);
+        const int column = spread.column;
         if (column >= columns.count)
             return;
         const Rows<T> to = {static_cast<T *>(out.data) + rows.begin * out.stride + columns.begin +
@@ -49,13 +50,13 @@ struct Store {
                             out.stride};
         if (accumulate)
 #pragma unroll 1
-            for (int row = top; row < rows.count; row += ROW_STEP)
+            for (int row = spread.top; row < rows.count; row += spread.step)
                 prefetch(to[row]);
         float biases[OCTET];
         read_bias(bias, expert, columns.begin + column, columns.begin + columns.count, biases);
 
 #pragma unroll 2
-        for (int row = top; row < rows.count; row += ROW_STEP) {
+        for (int row = spread.top; row < rows.count; row += spread.step) {
             float sums[OCTET];
             read_sums(row, column, sums);
 #pragma unroll
@@ -74,30 +75,30 @@ struct Store {
 
     template <int THREADS>
     DEVICE void by_elements() const {
-        const int column = threadIdx.x % TILE;
+        const Spread<THREADS, 1> spread(columns.count);
+        const int column = spread.column, step = spread.step;
         if (column >= columns.count)
             return;
         const int at = columns.begin + column;
         const float added = bias.data && expert >= 0 ? bias.get(expert, at) : 0.0f;
         out.with_row(rows.begin, [&](auto *top) {
             using T = std::remove_pointer_t<decltype(top)>;
-            constexpr int ROW_STEP = THREADS / TILE, BATCH = 16; /* accesses in flight */
-            const int first = threadIdx.x / TILE;
-            T *to = top + first * out.stride + at;
+            constexpr int BATCH = 16; /* accesses in flight */
+            T *to = top + spread.top * out.stride + at;
 #pragma unroll 1
-            for (int row = first; row < rows.count; row += BATCH * ROW_STEP) {
+            for (int row = spread.top; row < rows.count; row += BATCH * step) {
                 float values[BATCH];
                 T *places[BATCH];
 #pragma unroll
-                for (int i = 0; i < BATCH; i++, to += ROW_STEP * out.stride) {
-                    values[i] = *sum_at(row + i * ROW_STEP, column) + added;
+                for (int i = 0; i < BATCH; i++, to += step * out.stride) {
+                    values[i] = *sum_at((row + i * step) & (TILE - 1), column) + added;
                     places[i] = to;
                 }
                 if (accumulate) {
                     T old[BATCH];
 #pragma unroll
                     for (int i = 0; i < BATCH; i++)
-                        old[i] = *(row + i * ROW_STEP < rows.count ? places[i] : places[0]);
+                        old[i] = *(row + i * step < rows.count ? places[i] : places[0]);
 #pragma unroll
                     for (int i = 0; i < BATCH; i++)
                         values[i] += to_float(old[i]);
@@ -105,7 +106,7 @@ struct Store {
 #pragma unroll
                 for (int i = 0; i < BATCH; i++) {
                     const T value = from_float<T>(values[i]);
-                    if (row + i * ROW_STEP < rows.count)
+                    if (row + i * step < rows.count)
                         *places[i] = value;
                 }
             }

@@ -104,6 +104,22 @@ DEVICE Span piece_of(int total, int length, int number) {
 /* An epilogue's thread takes this many consecutive outputs of a row: a vector of 16-bit ones. */
 constexpr int OCTET = 8;
 
+/* How an epilogue's threads share rows of `width` outputs, EACH to a thread. Narrow rows share a
+ * warp. */
+template <int THREADS, int EACH = OCTET>
+struct Spread {
+    int lanes, column; /* along a row: the threads, and this one's first output */
+    int top, step;     /* this thread's first row, and the distance to its next */
+
+    DEVICE explicit Spread(int width) {
+        const int shift = 32 - __clz((width - 1) / EACH);
+        lanes = 1 << shift;
+        column = int(threadIdx.x & (lanes - 1)) * EACH;
+        top = int(threadIdx.x >> shift);
+        step = THREADS >> shift;
+    }
+};
+
 constexpr int SUMS_BYTES = TILE * TILE * sizeof(float);
 
 /* The sums fill the 64 KB that AMD gives a block, so a permutation within each row, and no padding,
