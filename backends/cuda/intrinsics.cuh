@@ -24,6 +24,16 @@ DEVICE unsigned char *dynamic_shared() {
 /* A store of data that will not be read soon, and should push nothing else out of the cache. */
 DEVICE void store_streaming(uint4 *to, uint4 value) { __stcs(to, value); }
 
+/* Likewise a load of data that will not be read again. */
+DEVICE uint4 load_streaming(const uint4 *from) { return __ldcs(from); }
+
+/* A hint to bring whole aligned vectors into the cache. */
+DEVICE void prefetch_bytes([[maybe_unused]] const void *from, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
 /* ---- Warps: 32 consecutive threads, which all make each of these calls together ---- */
 
 template <class T>
@@ -43,6 +53,27 @@ DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(~0u, value);
 
 /* A barrier for the warp, which also orders its accesses to memory. */
 DEVICE void sync_warp() { __syncwarp(); }
+
+/* ---- Clusters, from Hopper on: every thread of every block makes the three barrier calls ---- */
+
+#if __CUDA_ARCH__ >= 900
+/* The two halves of a barrier, after which a block may use the others' shared memory. */
+DEVICE void signal_cluster_start() { __cluster_barrier_arrive_relaxed(); }
+DEVICE void await_cluster_start() { __cluster_barrier_wait(); }
+
+/* A barrier that orders accesses to memory. */
+DEVICE void sync_cluster() {
+    __cluster_barrier_arrive();
+    __cluster_barrier_wait();
+}
+
+/* The same place in another block's shared memory. */
+DEVICE int *shared_of_block(int *own, int block) {
+    return static_cast<int *>(__cluster_map_shared_rank(own, block));
+}
+#else
+#include "portable/lone_block.cuh"
+#endif
 
 /* ---- 16-bit floats: conversions round to nearest even ---- */
 

@@ -59,14 +59,21 @@ static struct cudaKernelNodeParams node_of(cuda_launch *launch, void *params[MOS
 /* Whether kernels have await_earlier_kernels, so that each may start as the one before it ends. */
 static bool overlaps(const gpu_device *device) { return device->code_version >= 90; }
 
+static cudaLaunchAttribute cluster_of(const cuda_launch *launch) {
+    return (cudaLaunchAttribute){.id = cudaLaunchAttributeClusterDimension,
+                                 .val.clusterDim = {launch->cluster, 1, 1}};
+}
+
 static cudaError_t launch_alone(const gpu_device *device, cudaStream_t stream,
                                 cuda_launch *launch) {
     void *params[MOST_PARAMS];
     const struct cudaKernelNodeParams node = node_of(launch, params);
-    cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                                   .val.programmaticStreamSerializationAllowed = 1};
-    const cudaLaunchConfig_t config = {node.gridDim, node.blockDim, node.sharedMemBytes,
-                                       stream,       &overlap,      overlaps(device)};
+    cudaLaunchAttribute options[] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                      .val.programmaticStreamSerializationAllowed = 1},
+                                     cluster_of(launch)};
+    const cudaLaunchConfig_t config = {
+        node.gridDim, node.blockDim, node.sharedMemBytes,
+        stream,       options,       overlaps(device) + (launch->cluster > 1)};
     return cudaLaunchKernelExC(&config, node.func, params);
 }
 
@@ -89,6 +96,10 @@ static cudaError_t build(graph *made) {
         void *params[MOST_PARAMS];
         const struct cudaKernelNodeParams node = node_of(&made->launches[i], params);
         ATTEMPT(call, cudaGraphAddKernelNode(&made->nodes[i], made->layout, NULL, 0, &node));
+        const cudaLaunchAttribute cluster = cluster_of(&made->launches[i]);
+        if (made->launches[i].cluster > 1)
+            ATTEMPT(call,
+                    cudaGraphKernelNodeSetAttribute(made->nodes[i], cluster.id, &cluster.val));
         if (i > 0)
             ATTEMPT(call, ADD_EDGES(made->layout, &made->nodes[i - 1], &made->nodes[i],
                                     overlaps(made->device) ? &overlap : NULL, 1));
@@ -114,7 +125,8 @@ static cudaError_t update(graph *used) {
 static bool fits_held(const graph *some, const gpu_device *device, unsigned long long stream) {
     bool fits = some->device == device && some->stream == stream && some->count == held.count;
     for (int i = 0; fits && i < held.count; i++)
-        fits = some->launches[i].kernel == held.launches[i].kernel;
+        fits = some->launches[i].kernel == held.launches[i].kernel &&
+               some->launches[i].cluster == held.launches[i].cluster;
     return fits;
 }
 

@@ -17,6 +17,7 @@ enum { MOST_LAUNCHES = 32, MOST_PARAMS = 16, MOST_PARAM_BYTES = 2048 };
 typedef struct cuda_launch {
     const void *kernel;
     uint32_t grid[3], block[3];
+    uint32_t cluster; /* blocks along x, or 1 to leave that to the kernel */
     uint32_t shared_bytes;
     uint16_t starts[MOST_PARAMS]; /* of each parameter within `params` */
     uint32_t param_bytes;

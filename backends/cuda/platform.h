@@ -66,10 +66,15 @@ inline cudaError_t grant_shared_memory(const gpu_device &device, const void *ker
     return status;
 }
 
+inline int gpu_cluster_limit(const gpu_device &device) {
+    return device.code_version >= 90 ? GPU_MAX_CLUSTER : 1;
+}
+
 /* Adds a kernel to those that the backend's `flush` enqueues on the current device. */
 template <class... Params>
 gpuError_t gpu_launch(const gpu_device &device, gpuStream_t stream, void (*kernel)(Params...),
-                      dim3 grid, dim3 block, size_t shared_bytes, Params... params) {
+                      dim3 grid, unsigned cluster, dim3 block, size_t shared_bytes,
+                      Params... params) {
     constexpr size_t ALWAYS_GRANTED = 32 << 10; /* of 48 KB; the rest is for static arrays */
     if (shared_bytes > ALWAYS_GRANTED) {
         const cudaError_t status =
@@ -87,6 +92,7 @@ gpuError_t gpu_launch(const gpu_device &device, gpuStream_t stream, void (*kerne
     launch->kernel = reinterpret_cast<const void *>(kernel);
     memcpy(launch->grid, &grid, sizeof launch->grid);
     memcpy(launch->block, &block, sizeof launch->block);
+    launch->cluster = cluster;
     launch->shared_bytes = uint32_t(shared_bytes);
     uint16_t *start = launch->starts;
     [[maybe_unused]] const auto add = [&](const auto &param) {

@@ -16,6 +16,8 @@ DEVICE unsigned char *dynamic_shared() {
 }
 
 DEVICE void store_streaming(uint4 *to, uint4 value) { *to = value; }
+DEVICE uint4 load_streaming(const uint4 *from) { return *from; }
+DEVICE void prefetch_bytes(const void *, int) {}
 
 /* ---- Warps: a wavefront of 32 lanes, or either half of one of 64 ---- */
 
@@ -47,6 +49,7 @@ DEVICE void sync_warp() {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
+#include "../cuda/portable/lone_block.cuh"
 #include "numbers.cuh"
 
 #endif

@@ -64,10 +64,12 @@
 
 /* ---- Launching ---- */
 
+inline int gpu_cluster_limit(const gpu_device &) { return 1; }
+
 template <class... Params>
 gpuError_t gpu_launch([[maybe_unused]] const gpu_device &device, gpuStream_t stream,
-                      void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes,
-                      Params... params) {
+                      void (*kernel)(Params...), dim3 grid, unsigned /* cluster */, dim3 block,
+                      size_t shared_bytes, Params... params) {
     const auto *const function = reinterpret_cast<const void *>(kernel);
 #ifdef __HIP_PLATFORM_NVIDIA__
     /* AMD grants a block all of the shared memory; NVIDIA wants to be asked. */

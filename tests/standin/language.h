@@ -40,9 +40,23 @@ inline float __fdividef(float x, float y) { return x / y; }
 #define rsqrtf(x) (1.0f / sqrtf(x)) /* which only recent C libraries have */
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __ffs(uint32_t bits) { return __builtin_ffs(int(bits)); }
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
+    return uint32_t((uint64_t(high) << 32 | low) >> shift % 32);
+}
 inline int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
 
 inline void __syncthreads() { standin::sync_block(); }
+
+inline bool __syncthreads_or(bool condition) {
+    __shared__ bool any;
+    any = false;
+    __syncthreads();
+    any |= condition;
+    __syncthreads();
+    const bool result = any;
+    __syncthreads();
+    return result;
+}
 
 /* Fibers are never interrupted. */
 template <class T>

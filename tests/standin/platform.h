@@ -12,11 +12,15 @@
 
 #define DEVICE inline
 
+#include "portable/lone_block.cuh"
+
 /* ---- Launching, within the tighter of NVIDIA's and AMD's limits ---- */
+
+inline int gpu_cluster_limit(const gpu_device &) { return 1; }
 
 template <class... Params>
 gpuError_t gpu_launch(const gpu_device &device, gpuStream_t, void (*kernel)(Params...), dim3 grid,
-                      dim3 block, size_t shared_bytes, Params... params) {
+                      unsigned /* cluster */, dim3 block, size_t shared_bytes, Params... params) {
     if (block.x > standin::max_threads || block.y * block.z != 1 ||
         uint64_t(grid.x) * block.x > UINT32_MAX || std::max(grid.y, grid.z) > UINT16_MAX ||
         shared_bytes > size_t(device.shared_bytes))
@@ -29,6 +33,8 @@ gpuError_t gpu_launch(const gpu_device &device, gpuStream_t, void (*kernel)(Para
 inline void await_earlier_kernels() {}
 inline unsigned char *dynamic_shared() { return standin::shared_memory(); }
 inline void store_streaming(uint4 *to, uint4 value) { *to = value; }
+inline uint4 load_streaming(const uint4 *from) { return *from; }
+inline void prefetch_bytes(const void *, int) {}
 
 /* ---- Warps: each half of a wavefront goes its own way ---- */
 

@@ -206,9 +206,11 @@ const family large_families[] = {
     {4, "plan T={4096|20000} {E=128 K=8|E=512 K=10}" KEPT},
     {3, "plan_sorted T=9000 E=128 K=8 {|align=128|capacity=500}"},
     {2, "{gather|combine} +row_count T=1100 H=2048 E=8 K=2"},
-    {4, "plan_chunks" INTS " T={5000|70000} E={2|64|1025|5000} {|unrouted=10}"},
+    {4, "plan_chunks" INTS " T={5000|70000} E={2|1025|5000|20000} {|unrouted=10}"},
     {24, "router" HALVES INTS " T={1|16|17|64|129|600} H={64|264} {" FEW_EXPERTS "|" FEW_EXPERTS "|"
          MANY_EXPERTS "|" GROUPS "}" SCORES " {||+router_bias|+bias|-x -router|L=2}"},
+    {36, "router -x -router" FLOATS INTS " T={33|65|257|511|1024|1025|2048} {" FEW_EXPERTS "|"
+         MANY_EXPERTS "|" GROUPS "}" SCORES " {|||+bias|values=ties|values=wild|L=2}"},
     {2, "router T=9000 H=64 {E=128 K=8|E=8 K=2} renormalize=1"},
     {8, "router_grad" HALVES " T={64|129|2100} H={64|264}" FEW_EXPERTS SCORES SUMS " {|+dlogits}"},
     {36, "{gather {|-row_of_slot|+weights +slot_of_row}|combine {|-weights|+add}|combine_wgrad}"
@@ -216,6 +218,17 @@ const family large_families[] = {
          " {E=8 K=2|E=16 K=8|E=40 K=3}" SLOTS " {||align=8|capacity=20|ragged=1}"},
     {6, "{gather|combine|combine_wgrad} {T=70000 H=8 K=1|T=20 H=136 E=40 K=33}"},
     {12, "{act|act_grad}" FLOATS " {T=20 I=704|T=5 I=4104|T=35000 I=8|T=60 I=361}" ACTIVATIONS},
+    /* Rows that are cut into parts, and patches of several batches. */
+    {18, "{act +offsets|act_grad +offsets|combine_wgrad|gather|combine}" FLOATS
+         " T=3 {H=4099 I=4099|H=16392 I=16392} {|unrouted=30}"},
+    {5, "{act|act_grad|combine_wgrad|gather|combine} T=2200 K=8 E=16 H=515 I=259"},
+    {8, "gather" FLOATS " {T=2100 H=1032|T=2100 H=1027|T=33000 H=72} E=8 K=2"
+        " {|align=128 unrouted=30|+weights +slot_of_row|ragged=1}"},
+    {8, "gather dtype={u8|bf16|f32} T=19 H={128|135|143|151|265} shift={0|1|3} {|pad=1}"},
+    /* Tokens of several turns, and candidates beyond the room for them. */
+    {12, "route" FLOATS " T=5 {E=1028 K=8|E=2305 K=33|E=4096 K=64|E=72 K=40|E=200 K=65}" SCORES
+         " {|+bias|values=ties|values=wild|replay=1 unrouted=20}"},
+    {8, "route" FLOATS " T=4300 {E=36 K=8|E=129 K=9|" GROUPS "}" SCORES " {|+bias|values=ties|values=wild}"},
     {0, NULL},
 };
 

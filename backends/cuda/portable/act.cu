@@ -2,8 +2,7 @@
 #include "activation.cuh"
 #include "gates.cuh"
 #include "kernels.h"
-#include "slots.cuh"
-#include "tiling.cuh"
+#include "patches.cuh"
 
 namespace {
 
@@ -20,31 +19,34 @@ struct Act {
 };
 
 template <class T, int N>
-DEVICE void activate_piece(const Act<T> &call, int row, Piece piece) {
+DEVICE void activate(const Act<T> &call, int first_row, const Spot (&spots)[COUNT<N>]) {
+    const Rows<T> h = call.h.from(first_row), a = call.a.from(first_row);
     Gates<T, N> gates[COUNT<N>];
 #pragma unroll
     for (int i = 0; i < COUNT<N>; i++)
-        gates[i] = Gates<T, N>::load(call.h[row], piece[piece.has(i) ? i : 0] * N, call.layout);
+        gates[i] = Gates<T, N>::load(h[spots[i].row], spots[i].column * N, call.layout);
+    float values[COUNT<N>][N];
     with_activation<sizeof(T) == 2>(call.activation, [&](auto activation) {
 #pragma unroll
-        for (int i = 0; i < COUNT<N>; i++) {
-            float a[N];
+        for (int i = 0; i < COUNT<N>; i++)
 #pragma unroll
             for (int j = 0; j < N; j++)
-                a[j] = activation.value(gates[i].g[j], gates[i].u[j]);
-            if (piece.has(i))
-                Vector<T, N>::of(a).store(call.a[row] + piece[i] * N);
-        }
+                values[i][j] = activation.value(gates[i].g[j], gates[i].u[j]);
     });
+#pragma unroll
+    for (int i = 0; i < COUNT<N>; i++)
+        if (T *to = a[spots[i].row] + spots[i].column * N; spots[i].exists)
+            Vector<T, N>::of(values[i]).store(to);
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(TILE_THREADS) act(Act<T> call, Tiling tiling) {
+__global__ void __launch_bounds__(TILE_THREADS) act(Act<T> call, Patches patches) {
     await_earlier_kernels();
     const Span owned = call.owned.find(call.fault);
-    tiling.for_each_piece([&](int row, Piece piece) {
-        if (owned.holds(row) && piece.has(0))
-            activate_piece<T, N>(call, row, piece);
+    patches.for_each([&](Patch whole) {
+        const Patch patch = whole.within(owned);
+        patch.for_each_batch<COUNT<N>>(
+            [&](const auto &spots) { activate<T, N>(call, patch.first_row, spots); });
     });
 }
 
@@ -55,8 +57,8 @@ struct Job {
         const Act<T> call = {
             args.activation,    {args.activation.gate_layout, int(width)}, rows_of<T>(args.h),
             rows_of<T>(args.a), owned_rows_of(args.offsets, rows),         device_of(launch).fault};
-        const Tiling tiling(rows, width / N, COUNT<N>);
-        return enqueue(launch, act<T, N>, tiling.grid(), TILE_THREADS, 0, call, tiling);
+        const Patches patches(rows, width / N, {COUNT<N>}, device_of(launch));
+        return enqueue(launch, act<T, N>, patches.grid(), TILE_THREADS, 0, call, patches);
     }
 };
 

@@ -4,27 +4,39 @@
 
 namespace {
 
-/* Two vectors of four slots fill the memory pipeline at K = 2 as well as at K = 8. */
-constexpr int BATCH = 4;
-template <int N>
-constexpr int COUNT = N > 1 ? 2 : 8;
-
-template <class T, int N>
-__global__ void __launch_bounds__(TILE_THREADS, 3)
-    combine(Combine<T> call, AnyInts row_count, Tiling tiling) {
+/* A token's row is cut into `pieces` of COUNT vectors, so that they are all nearly full. */
+template <class T, int N, int COUNT, int BATCH>
+__global__ void __launch_bounds__(TILE_THREADS, N * COUNT > 8 ? 3 : 4)
+    combine(Combine<T> call, AnyInts row_count, uint32_t pieces, uint64_t count) {
     await_earlier_kernels();
     const int last_row = last_counted_row(row_count);
-    tiling.for_each_piece([&](int token, Piece piece) {
-        combine_piece<N, COUNT<N>, BATCH>(call, token, piece, last_row);
-    });
+    for (uint64_t at = blockIdx.x * TILE_THREADS + threadIdx.x; at < count;
+         at += gridDim.x * TILE_THREADS) {
+        const auto token = uint32_t(at / pieces);
+        const Piece piece = {uint32_t(at) - token * pieces, pieces, uint32_t(call.columns / N)};
+        combine_piece<N, COUNT, BATCH>(call, int(token), piece, last_row);
+    }
 }
 
 template <class T, int N>
 struct Job {
+    template <int COUNT, int BATCH>
+    static moe_status run_with(const moe_launch *launch, const moe_combine_args &args) {
+        const int64_t pieces = ceil_div(args.out.shape[1] / N, COUNT);
+        const int64_t count = args.out.shape[0] * pieces;
+        return enqueue(launch, combine<T, N, COUNT, BATCH>,
+                       unsigned(least(ceil_div(count, TILE_THREADS), MAX_GRID_X)), TILE_THREADS, 0,
+                       combine_of<T>(args, device_of(launch)), ints_of(args.row_count), uint32_t(pieces), count);
+    }
+
+    /* Each keeps enough loads in flight to fill the memory pipeline, even with few slots. */
     static moe_status run(const moe_launch *launch, const moe_combine_args &args) {
-        const Tiling tiling(args.out.shape[0], args.out.shape[1] / N, COUNT<N>);
-        return enqueue(launch, combine<T, N>, tiling.grid(), TILE_THREADS, 0,
-                       combine_of<T>(args, device_of(launch)), ints_of(args.row_count), tiling);
+        constexpr int WIDE_COLUMNS = 64;
+        if constexpr (N > 1)
+            return run_with<2, 4>(launch, args);
+        else
+            return args.out.shape[1] >= WIDE_COLUMNS ? run_with<16, 2>(launch, args)
+                                                     : run_with<2, 4>(launch, args);
     }
 };
 

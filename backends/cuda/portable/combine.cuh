@@ -60,12 +60,11 @@ DEVICE void combine_piece(const Combine<T> &call, int token, Piece piece,
             for (int i = 0; i < COUNT * N; i++)
                 sums[i] = fmaf(weights[k], terms[k][i], sums[i]);
     }
+    T *to = call.out[token] + piece[0] * N;
 #pragma unroll
-    for (int i = 0; i < COUNT; i++)
+    for (int i = 0; i < COUNT; i++, to += int64_t(piece.step) * N)
         if (piece.has(i))
-            Held<T, N, COUNT>::vector_of(i, [&](int j) {
-                return sums[j];
-            }).store(call.out[token] + piece[i] * N);
+            Held<T, N, COUNT>::vector_of(i, [&](int j) { return sums[j]; }).store(to);
 }
 
 #endif

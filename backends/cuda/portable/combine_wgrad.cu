@@ -1,13 +1,13 @@
 /* dweights[s] = dot(the slot's row of src, its token's row of dout).
  *
- * A block takes a token, and holds each vector of dout against the rows of several slots. */
+ * By token, a block holds each vector of dout against the rows of several slots. Rows too narrow or
+ * too few to fill the blocks that way go by slot, in patches. */
 #include "kernels.h"
-#include "slots.cuh"
-#include "tiling.cuh"
+#include "row_sums.cuh"
 
 namespace {
 
-constexpr int MAX_THREADS = 128;
+constexpr int MAX_THREADS = 128, MAX_PATCH_SLOTS = 1024;
 
 /* The loads in flight are COUNT vectors of each of BATCH slots. */
 constexpr int BATCH = 4;
@@ -85,7 +85,7 @@ DEVICE void clear_unowned_slots(const Dots<T> &call) {
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(FILLING_THREADS, 1) combine_wgrad(Dots<T> call) {
+__global__ void __launch_bounds__(FILLING_THREADS, 1) dot_by_token(Dots<T> call) {
     await_earlier_kernels();
     for (uint32_t token = blockIdx.x; token < uint32_t(call.tokens); token += gridDim.x) {
         const Span owned = call.map.slots_of(int(token), call.fault);
@@ -96,9 +96,55 @@ __global__ void __launch_bounds__(FILLING_THREADS, 1) combine_wgrad(Dots<T> call
         clear_unowned_slots(call);
 }
 
+/* Null for a slot with no row. */
+template <class T>
+struct __align__(16) Factors {
+    const T *src, *dout;
+};
+
+template <class T, int N>
+DEVICE void multiply(const Factors<T> *factors, const Spot (&spots)[COUNT<N>], float *terms) {
+    Held<T, N, COUNT<N>> src = {}, dout = {};
+#pragma unroll
+    for (int i = 0; i < COUNT<N>; i++)
+        if (const Factors<T> rows = factors[spots[i].row]; rows.src) {
+            src.vectors[i] = Vector<T, N>::load(rows.src + spots[i].column * N);
+            dout.vectors[i] = Vector<T, N>::load(rows.dout + spots[i].column * N);
+        }
+#pragma unroll
+    for (int i = 0; i < COUNT<N>; i++) {
+        float term = 0.0f;
+#pragma unroll
+        for (int j = i * N; j < (i + 1) * N; j++)
+            term = fmaf(src[j], dout[j], term);
+        if (spots[i].exists)
+            terms[spots[i].index] = term;
+    }
+}
+
+template <class T, int N>
+__global__ void __launch_bounds__(TILE_THREADS)
+    dot_by_slot(Dots<T> call, Patches patches, RowSums dweights) {
+    auto *factors = reinterpret_cast<Factors<T> *>(dynamic_shared());
+    auto *terms = reinterpret_cast<float *>(factors + patches.patch_rows);
+    await_earlier_kernels();
+    patches.for_each([&](Patch patch) {
+#pragma unroll 1
+        for (int i = int(threadIdx.x); i < patch.rows; i += TILE_THREADS) {
+            const uint32_t slot = patch.first_row + i;
+            const int row = checked_index(call.map.rows[slot], call.rows, call.fault);
+            factors[i] = {row < 0 ? nullptr : call.src[row], call.dout[slot / call.map.top_k]};
+        }
+        __syncthreads();
+        patch.for_each_batch<COUNT<N>>(
+            [&](const auto &spots) { multiply<T, N>(factors, spots, terms); });
+        dweights.write(patch, patch, terms);
+    });
+}
+
 template <class T, int N>
 struct Job {
-    static moe_status run(const moe_launch *launch, const moe_combine_wgrad_args &args) {
+    static moe_status run(const moe_launch *launch, const moe_combine_wgrad_args &args, bool by_slot) {
         const Dots<T> call = {rows_of<T>(args.src),
                               rows_of<T>(args.dout),
                               slot_map_of(args.row_of_slot, args.slot_offsets),
@@ -107,19 +153,40 @@ struct Job {
                               int(args.src.shape[0]),
                               int(args.dout.shape[1] / N),
                               device_of(launch).fault};
+        if (by_slot) {
+            const Patches patches(call.map.count, call.vectors, {COUNT<N>, MAX_PATCH_SLOTS, true}, device_of(launch));
+            const size_t shared = sizeof(Factors<T>) * patches.patch_rows + RowSums::shared_bytes(patches);
+            return RowSums::run(launch, patches, call.dweights, [&](RowSums dweights) {
+                return enqueue(launch, dot_by_slot<T, N>, patches.grid(), TILE_THREADS, shared, call, patches, dweights);
+            });
+        }
         const auto blocks = unsigned(least(most(args.dout.shape[0], 1), MAX_GRID_X));
         const int threads = 1 << shift_for(call.vectors / COUNT<N>, WARP, MAX_THREADS);
-        return enqueue(launch, combine_wgrad<T, N>, blocks, threads, 0, call);
+        return enqueue(launch, dot_by_token<T, N>, blocks, threads, 0, call);
     }
 };
 
+template <bool BY_SLOT>
 moe_status run(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_combine_wgrad_args>(op);
     return run_in_vectors<Job>(args.dout.dtype, in_vectors(args.dout.shape[1], args.dout, args.src),
-                               launch, args);
+                               launch, args, BY_SLOT);
+}
+
+int64_t accepts_by_slot(void *device, const moe_op *op) {
+    constexpr int FILLING_BYTES = 1024, FILLING_BLOCKS = 4; /* of a row, and on a processor */
+    const auto &args = args_of<moe_combine_wgrad_args>(op);
+    const int64_t columns = args.dout.shape[1];
+    const bool fills = columns * moe_dtype_bytes(args.dout.dtype) >= FILLING_BYTES &&
+                 args.dout.shape[0] >= FILLING_BLOCKS * device_of(device).processors &&
+                 args.row_of_slot.shape[1] > 1;
+    return fills || moe_present(&args.slot_offsets)
+               ? MOE_DECLINE
+               : RowSums::scratch_bytes(moe_elements(&args.dweights), columns);
 }
 
 } // namespace
 
-moe_kernel portable_combine_wgrad = {"portable.by_token", sizeof(moe_combine_wgrad_args),
-                                     accepts_all, run};
+moe_kernel portable_combine_wgrad_by_slot = {"portable.by_slot", sizeof(moe_combine_wgrad_args), accepts_by_slot, run<true>};
+moe_kernel portable_combine_wgrad_by_token = {"portable.by_token", sizeof(moe_combine_wgrad_args),
+                                     accepts_all, run<false>};

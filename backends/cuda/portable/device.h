@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 enum { GPU_GRANT_PLACES = 1021 }; /* a prime, and many times the kernels that need one */
+enum { GPU_MAX_CLUSTER = 8 };     /* blocks, on any device that has clusters */
 
 typedef struct gpu_device {
     int32_t ordinal;

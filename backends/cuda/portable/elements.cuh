@@ -33,6 +33,9 @@ struct Vector {
     uint4 words;
 
     DEVICE static Vector load(const T *from) { return {*reinterpret_cast<const uint4 *>(from)}; }
+    DEVICE static Vector load_once(const T *from) {
+        return {load_streaming(reinterpret_cast<const uint4 *>(from))};
+    }
     DEVICE void store(T *to) const { *reinterpret_cast<uint4 *>(to) = words; }
     DEVICE void stream(T *to) const { store_streaming(reinterpret_cast<uint4 *>(to), words); }
 
@@ -61,7 +64,6 @@ struct Vector<T, 1> {
 
     DEVICE static Vector load(const T *from) { return {*from}; }
     DEVICE void store(T *to) const { *to = element; }
-    DEVICE void stream(T *to) const { store(to); }
     DEVICE static Vector of(const float (&v)[1]) { return {from_float<T>(v[0])}; }
     DEVICE float operator[](int) const { return to_float(element); }
 };
@@ -73,6 +75,7 @@ struct Rows {
     int64_t stride;
 
     DEVICE T *operator[](int64_t row) const { return data + row * stride; }
+    DEVICE Rows from(int64_t row) const { return {(*this)[row], stride}; }
 };
 
 template <class T>
@@ -80,23 +83,24 @@ Rows<T> rows_of(const moe_tensor &tensor) {
     return {data_of<T>(tensor), tensor.stride[0]};
 }
 
-/* Loads N / RUN runs of RUN elements, 1 or an aligned 4. Run r starts at start(r), or if that is
- * -1, is filled with `absent`. */
-template <int RUN, int N, class T, class Start>
-DEVICE void get_runs(const T *row, Start start, float absent, float (&values)[N]) {
+/* Loads N / RUN runs of RUN elements, 1 or an aligned 4, from runs.first on and runs.step apart.
+ * Those that it does not have are filled with `absent`. */
+template <int RUN, int N, class T, class Runs>
+DEVICE void get_runs(const T *row, Runs runs, float absent, float (&values)[N]) {
+    const T *at = row + runs.first;
 #pragma unroll
-    for (int i = 0; i < N; i += RUN) {
-        const int at = start(i / RUN);
+    for (int i = 0; i < N; i += RUN, at += runs.step) {
+        const bool has = runs.has(i / RUN);
         if constexpr (RUN == 1) {
-            values[i] = to_float(at >= 0 ? row[at] : from_float<T>(absent));
+            values[i] = to_float(has ? *at : from_float<T>(absent));
         } else {
             float4 run = make_float4(absent, absent, absent, absent);
             if constexpr (sizeof(T) == sizeof(float)) {
-                run = at >= 0 ? *reinterpret_cast<const float4 *>(row + at) : run;
+                run = has ? *reinterpret_cast<const float4 *>(at) : run;
             } else {
                 const uint32_t filler = pack_pair<T>(absent, absent);
-                const uint2 pairs = at >= 0 ? *reinterpret_cast<const uint2 *>(row + at)
-                                            : make_uint2(filler, filler);
+                const uint2 pairs =
+                    has ? *reinterpret_cast<const uint2 *>(at) : make_uint2(filler, filler);
                 const float2 low = unpack_pair<T>(pairs.x), high = unpack_pair<T>(pairs.y);
                 run = make_float4(low.x, low.y, high.x, high.y);
             }
@@ -108,21 +112,21 @@ DEVICE void get_runs(const T *row, Start start, float absent, float (&values)[N]
     }
 }
 
-/* The reverse, which leaves out the runs that start at -1. */
-template <int RUN, int N, class T, class Start>
-DEVICE void set_runs(T *row, Start start, const float (&values)[N]) {
+/* The reverse. */
+template <int RUN, int N, class T, class Runs>
+DEVICE void set_runs(T *row, Runs runs, const float (&values)[N]) {
+    T *at = row + runs.first;
 #pragma unroll
-    for (int i = 0; i < N; i += RUN) {
-        const int at = start(i / RUN);
+    for (int i = 0; i < N; i += RUN, at += runs.step) {
         const float *v = values + i;
-        if (at < 0)
+        if (!runs.has(i / RUN))
             continue;
         if constexpr (RUN == 1)
-            row[at] = from_float<T>(v[0]);
+            *at = from_float<T>(v[0]);
         else if constexpr (sizeof(T) == sizeof(float))
-            *reinterpret_cast<float4 *>(row + at) = make_float4(v[0], v[1], v[2], v[3]);
+            *reinterpret_cast<float4 *>(at) = make_float4(v[0], v[1], v[2], v[3]);
         else
-            *reinterpret_cast<uint2 *>(row + at) =
+            *reinterpret_cast<uint2 *>(at) =
                 make_uint2(pack_pair<T>(v[0], v[1]), pack_pair<T>(v[2], v[3]));
     }
 }
@@ -144,14 +148,14 @@ struct AnyFloats {
             body(static_cast<f16 *>(data) + row * stride);
     }
 
-    template <int RUN, int N, class Start>
-    DEVICE void get_runs(int64_t row, Start start, float absent, float (&values)[N]) const {
-        with_row(row, [&](auto *typed) { ::get_runs<RUN>(typed, start, absent, values); });
+    template <int RUN, int N, class Runs>
+    DEVICE void get_runs(int64_t row, Runs runs, float absent, float (&values)[N]) const {
+        with_row(row, [&](auto *typed) { ::get_runs<RUN>(typed, runs, absent, values); });
     }
 
-    template <int RUN, int N, class Start>
-    DEVICE void set_runs(int64_t row, Start start, const float (&values)[N]) const {
-        with_row(row, [&](auto *typed) { ::set_runs<RUN>(typed, start, values); });
+    template <int RUN, int N, class Runs>
+    DEVICE void set_runs(int64_t row, Runs runs, const float (&values)[N]) const {
+        with_row(row, [&](auto *typed) { ::set_runs<RUN>(typed, runs, values); });
     }
 
     DEVICE float get(int64_t row, int column) const {

@@ -1,234 +1,188 @@
-/* out[r] = src[index[r]] * weight, in two ways.
+/* out[r] = src[index[r]] * weight, at any width and alignment.
  *
- * By row, threads copy each row from its source. By token, a warp reads a piece of a token once and
- * writes it to all of its rows. That takes the inverse map, but does not trust it: a row that the
- * map misses, such as padding, is copied the first way. */
+ * A block looks up the sources of some rows, and then copies them as one patch. It takes
+ * consecutive rows or, so that each token comes from memory once, those of consecutive slots. */
+#include "gather.cuh"
 #include "kernels.h"
-#include "slots.cuh"
-#include "tiling.cuh"
+#include "patches.cuh"
 
 namespace {
 
-struct Source {
-    int token = -1;
-    float weight = 0.0f;
+/* Zeros without `from`, and nothing without `to`. */
+struct __align__(16) Copy {
+    const char *from;
+    char *to;
 };
 
-struct Gather {
-    Rows<char> src, out; /* strides in bytes */
-    const int32_t *index, *slot_of_row;
-    const float *weights;
-    SlotMap inverse;
-    OwnedRows owned_rows;
-    int tokens, slots, rows;
-    AnyInts row_count;
-    uint32_t *fault;
-
-    DEVICE void count_rows() { rows = least(rows - 1, last_counted_row(row_count)) + 1; }
-
-    DEVICE Source source_of(int row) const {
-        const int entry = index ? index[row] : row;
-        const int slot = slot_of_row ? checked_index(slot_of_row[row], slots, fault) : row;
-        const int token = checked_index(entry, tokens, fault);
-        if (token < 0 || slot < 0 || !owned_rows.bounds(fault).holds(row))
-            return {};
-        return {token, weights ? weights[slot] : 1.0f};
-    }
-
-    DEVICE bool inverse_reaches(int token, int row) const {
-        const Span owned = inverse.slots_of(token, fault);
-        bool reached = false;
-#pragma unroll 4
-        for (int slot = owned.begin; slot < owned.end; slot++)
-            reached |= inverse.rows[slot] == row;
-        return reached;
-    }
+/* A patch's copies, in shared memory. */
+constexpr int MAX_ROWS = 1024;
+struct Copies {
+    const Copy *rows;
+    const float *weights; /* or null */
 };
 
-/* Enough loads in flight to cover the latency of memory. */
-template <int N>
-constexpr int COUNT = N > 1 ? 2 : 8;
-
-/* A thread's piece of a token, or zeros for token -1. */
-template <class T, int N>
-struct TokenPiece : Held<T, N, COUNT<N>> {
-    Piece piece;
-
-    DEVICE TokenPiece(const Gather &call, int token, Piece own) : piece(own) {
-        this->load(reinterpret_cast<T *>(call.src[most(token, 0)]), piece, token >= 0);
-    }
-
-    /* STREAM keeps the maps in the cache while far more than it holds is written. */
-    template <bool STREAM>
-    DEVICE void write(const Gather &call, int row, float weight) const {
-        T *first = reinterpret_cast<T *>(call.out[row]) + piece[0] * N;
+/* Copies the vectors of a patch. Enough loads are in flight to cover the latency of memory. */
+template <class T, int N, int COUNT, class Form>
+DEVICE void copy_spots(const Patch &patch, Copies copies, Form form) {
+    patch.for_each_batch<COUNT>([&](const auto &spots) {
+        Vector<T, N> vectors[COUNT] = {};
+        char *to[COUNT];
 #pragma unroll
-        for (int i = 0; i < COUNT<N>; i++) {
-            Vector<T, N> vector = this->vectors[i];
-            if constexpr (sizeof(T) > 1)
-                if (call.weights)
-                    vector = this->vector_of(i, [&](int j) { return (*this)[j] * weight; });
-            T *at = first + i * piece.step * N;
-            if (piece.has(i))
-                STREAM ? vector.stream(at) : vector.store(at);
+        for (int i = 0; i < COUNT; i++) {
+            const Copy copy = copies.rows[spots[i].row];
+            const int64_t offset = form.offset(copy, spots[i].column);
+            to[i] = copy.to && spots[i].exists ? copy.to + offset : nullptr;
+            if (copy.from)
+                vectors[i] = form.load(copy.from + offset);
         }
-    }
-};
-
-/* A warp's stores of single elements cost twice as much if they straddle sectors of memory. So its
- * piece moves on to where they do not, and the row's first piece also takes what that skips. */
-template <class T, int N, bool STREAM>
-DEVICE void copy_row(const Gather &call, int row, Source source, Piece piece) {
-    const auto address = reinterpret_cast<uintptr_t>(call.out[row]);
-    const auto ahead = N > 1 || piece.step < WARP ? 0 : uint32_t(-address / sizeof(T) % WARP);
-    const auto copy = [&](Piece part) {
-        TokenPiece<T, N>(call, source.token, part).template write<STREAM>(call, row, source.weight);
-    };
-    copy({piece.first + ahead, piece.step, piece.end});
-    if constexpr (N == 1)
-        if (piece.first < ahead)
-            copy({piece.first, WARP, least(piece.first + 1, piece.end)});
-}
-
-template <class T, int N>
-__global__ void __launch_bounds__(TILE_THREADS) gather_by_row(Gather call, Tiling tiling) {
-    await_earlier_kernels();
-    call.count_rows();
-    const auto copy = [&](int row, Piece piece) {
-        if (row < call.rows)
-            copy_row<T, N, false>(call, row, call.source_of(row), piece);
-    };
-    if (tiling.lanes() >= WARP)
-        tiling.for_each_warp_piece(copy);
-    else
-        tiling.for_each_piece(copy);
-}
-
-/* Each lane offers a row and its source. All lanes call copy(row, source) for those `wanted`. */
-template <class Copy>
-DEVICE void for_each_offer(bool wanted, int row, Source source, Copy copy) {
-    for (uint32_t left = warp_ballot(wanted); left; left &= left - 1) {
-        const int lane = __ffs(left) - 1;
-        copy(shuffle(row, lane), Source{shuffle(source.token, lane), shuffle(source.weight, lane)});
-    }
-}
-
-/* Rows that are not aligned need different pieces of the token, which they get from the cache. */
-template <class T, int N>
-DEVICE void spread_token(const Gather &call, int token, Piece piece) {
-    const TokenPiece<T, N> held(call, N > 1 ? token : -1, piece);
-    const Span owned = call.inverse.slots_of(token, call.fault);
-    for (uint32_t first = owned.begin, end = owned.end; first < end; first += WARP) {
-        const int own = first + lane_id() < end ? call.inverse.rows[first + lane_id()] : -1;
-        const Source source = own >= 0 && own < call.rows ? call.source_of(own) : Source();
-        for_each_offer(source.token == token, own, source, [&](int row, Source from) {
-            if constexpr (N > 1)
-                held.template write<true>(call, row, from.weight);
-            else
-                copy_row<T, N, true>(call, row, from, piece);
-        });
-    }
-}
-
-/* Each lane looks at one of `count` rows, and the warp copies those that no token is spread to. */
-template <class T, int N>
-DEVICE void copy_missed_rows(const Gather &call, int64_t first, int count, Piece piece) {
-    const bool looks = lane_id() < count && first + lane_id() < call.rows;
-    const auto own = int(first + lane_id());
-    const Source source = looks ? call.source_of(own) : Source();
-    const bool missed = looks && (source.token < 0 || !call.inverse_reaches(source.token, own));
-    for_each_offer(missed, own, source,
-                   [&](int row, Source from) { copy_row<T, N, true>(call, row, from, piece); });
-}
-
-/* A task is one token and an equal share of the rows. */
-template <class T, int N>
-__global__ void __launch_bounds__(TILE_THREADS)
-    gather_by_token(Gather call, Tiling tiling, int rows_per_task) {
-    await_earlier_kernels();
-    call.count_rows();
-    tiling.for_each_warp_piece([&](int task, Piece piece) {
-        if (task < call.tokens)
-            spread_token<T, N>(call, task, piece);
-        copy_missed_rows<T, N>(call, int64_t(task) * rows_per_task, rows_per_task, piece);
+#pragma unroll
+        for (int i = 0; i < COUNT && copies.weights; i++)
+            vectors[i] = weighted(vectors[i], copies.weights[spots[i].row]);
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            if (to[i])
+                vectors[i].store(reinterpret_cast<T *>(to[i]));
     });
 }
 
-int64_t row_bytes(const moe_gather_args &args) {
-    return args.out.shape[1] * moe_dtype_bytes(args.out.dtype);
-}
-
-Rows<char> byte_rows_of(const moe_tensor &tensor) {
-    return {data_of<char>(tensor), tensor.stride[0] * moe_dtype_bytes(tensor.dtype)};
-}
-
+/* Rows that are whole vectors of N elements. */
 template <class T, int N>
-struct Job {
-    static moe_status run(const moe_launch *launch, const moe_gather_args &args, bool by_token) {
-        const int64_t slots = moe_present(&args.weights)       ? moe_elements(&args.weights)
-                              : moe_present(&args.row_of_slot) ? moe_elements(&args.row_of_slot)
-                                                               : INT32_MAX;
-        const Gather call = {byte_rows_of(args.src),
-                             byte_rows_of(args.out),
-                             data_of<int32_t>(args.index),
-                             data_of<int32_t>(args.slot_of_row),
-                             data_of<float>(args.weights),
-                             slot_map_of(args.row_of_slot, args.slot_offsets),
-                             owned_rows_of(args.offsets, args.out.shape[0]),
-                             int(args.src.shape[0]),
-                             int(slots),
-                             int(args.out.shape[0]),
-                             ints_of(args.row_count),
-                             device_of(launch).fault};
-        const int64_t vectors = row_bytes(args) / int64_t(sizeof(T) * N);
-        if (!by_token) {
-            const Tiling tiling(call.rows, vectors, COUNT<N>);
-            return enqueue(launch, gather_by_row<T, N>, tiling.grid(), TILE_THREADS, 0, call,
-                           tiling);
-        }
-        const int64_t tasks = most(args.src.shape[0], ceil_div(args.out.shape[0], WARP));
-        const Tiling tiling(tasks, vectors, COUNT<N>, WARP);
-        return enqueue(launch, gather_by_token<T, N>, tiling.grid(), TILE_THREADS, 0, call, tiling,
-                       int(ceil_div(args.out.shape[0], tasks)));
+struct Aligned {
+    static constexpr int COUNT = N > 1 ? 4 : 8;
+    int vectors;
+
+    explicit Aligned(int64_t bytes) : vectors(int(bytes / int64_t(N * sizeof(T)))) {}
+
+    DEVICE int64_t offset(Copy, int column) const { return column * int64_t(N * sizeof(T)); }
+    DEVICE Vector<T, N> load(const char *from) const {
+        return Vector<T, N>::load(reinterpret_cast<const T *>(from));
+    }
+    DEVICE void copy(const Patch &patch, Copies copies) const {
+        copy_spots<T, N, COUNT>(patch, copies, *this);
     }
 };
 
+/* Wide rows that are not. Their middle is written in aligned vectors, each cut from five words of
+ * the source. The ends, which keep those words inside the row, go an element at a time. */
+template <class T>
+struct Shifted {
+    static constexpr int COUNT = 4, N = VECTOR_LENGTH<T>, WORD = sizeof(uint32_t);
+    static constexpr int MIN_ROW_BYTES = 128;
+
+    DEVICE static int head_bytes(Copy copy) {
+        return WORD + int(-reinterpret_cast<uintptr_t>(copy.to + WORD) % VECTOR_BYTES);
+    }
+
+    struct Ends : Aligned<T, 1> {
+        int64_t middle_bytes;
+
+        DEVICE int64_t offset(Copy copy, int column) const {
+            const int bytes = column * int(sizeof(T));
+            return bytes < head_bytes(copy) ? bytes : bytes + middle_bytes;
+        }
+    };
+
+    int vectors;
+    Ends ends;
+
+    explicit Shifted(int64_t bytes)
+        : vectors(int((bytes - 2 * WORD + 1) / VECTOR_BYTES - 1)),
+          ends{Aligned<T, 1>(bytes - int64_t(vectors) * VECTOR_BYTES),
+               int64_t(vectors) * VECTOR_BYTES} {}
+
+    DEVICE int64_t offset(Copy copy, int column) const {
+        return head_bytes(copy) + column * int64_t(VECTOR_BYTES);
+    }
+
+    DEVICE Vector<T, N> load(const char *from) const {
+        const auto skipped = uint32_t(reinterpret_cast<uintptr_t>(from) % WORD);
+        const auto *words = reinterpret_cast<const uint32_t *>(from - skipped);
+        const auto cut = [&](int i) {
+            return __funnelshift_r(words[i], words[i + 1], 8 * skipped);
+        };
+        return {make_uint4(cut(0), cut(1), cut(2), cut(3))};
+    }
+
+    DEVICE void copy(const Patch &patch, Copies copies) const {
+        copy_spots<T, N, COUNT>(patch, copies, *this);
+        if (patch.part == 0)
+            copy_spots<T, 1, COUNT>(patch.with_width(ends.vectors), copies, ends);
+    }
+};
+
+/* What is to do for a slot, or else for a row. */
+DEVICE Copy copy_for(const Gather &call, int at, bool is_slot, float &weight) {
+    const int row = !is_slot ? at : at < call.inverse.count ? call.inverse.rows[at] : -1;
+    if (!call.has_row(row))
+        return {};
+    const Source source = call.source_of(row);
+    weight = source.weight;
+    if (is_slot ? source.token < 0 : call.inverse.count > 0 && !call.inverse_misses(row, source))
+        return {};
+    return {source.token < 0 ? nullptr : call.src[source.token], call.out[row]};
+}
+
+/* A patch's rows stand for rows of out and, with an inverse map, for the slots of the same numbers
+ * too. Half of the block then looks up each kind. */
+template <class Form>
+__global__ void __launch_bounds__(FILLING_THREADS, 1)
+    gather(Gather call, Patches patches, Form form) {
+    const int kinds = call.inverse.count > 0 ? 2 : 1, lookers = TILE_THREADS / kinds;
+    auto *copies = reinterpret_cast<Copy *>(dynamic_shared());
+    auto *weights = reinterpret_cast<float *>(copies + kinds * patches.patch_rows);
+    await_earlier_kernels();
+    call.count_rows();
+    patches.for_each([&](Patch patch) {
+        const bool is_slot = int(threadIdx.x) >= lookers;
+        bool has_row = false;
+#pragma unroll 1
+        for (int i = int(threadIdx.x) - is_slot * lookers; i < patch.rows; i += lookers) {
+            float weight = 0.0f;
+            const Copy copy = copy_for(call, patch.first_row + i, is_slot, weight);
+            copies[is_slot * patch.rows + i] = copy;
+            weights[is_slot * patch.rows + i] = weight;
+            has_row |= !is_slot && copy.to;
+        }
+#pragma unroll 1
+        for (int kind = __syncthreads_or(has_row) ? 0 : 1; kind < kinds; kind++)
+            form.copy(patch, {copies + kind * patch.rows,
+                              call.weights ? weights + kind * patch.rows : nullptr});
+    });
+}
+
+template <class Form>
+moe_status run_in(const moe_launch *launch, const moe_gather_args &args) {
+    Gather call = gather_of(args, device_of(launch));
+    call.inverse.count = reads_once(args) ? call.inverse.count : 0;
+    const Form form(row_bytes(args));
+    const Patches patches(most(call.rows, call.inverse.count), form.vectors,
+                          {Form::COUNT, MAX_ROWS}, device_of(launch));
+    const size_t shared =
+        (1 + reads_once(args)) * (sizeof(Copy) + sizeof(float)) * patches.patch_rows;
+    return enqueue(launch, gather<Form>, patches.grid(), TILE_THREADS, shared, call, patches, form);
+}
+
+template <class T>
+moe_status run_unaligned(const moe_launch *launch, const moe_gather_args &args) {
+    return row_bytes(args) >= Shifted<T>::MIN_ROW_BYTES ? run_in<Shifted<T>>(launch, args)
+                                                        : run_in<Aligned<T, 1>>(launch, args);
+}
+
 /* Without weights the dtype does not matter: rows move as the widest type that they align to. */
-template <bool BY_TOKEN>
 moe_status run(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_gather_args>(op);
-    const auto aligned = [&](int bytes) {
-        return row_bytes(args) % bytes == 0 && rows_aligned(args.src, bytes) &&
-               rows_aligned(args.out, bytes);
-    };
-    if (!aligned(2))
-        return Job<uint8_t, 1>::run(launch, args, BY_TOKEN);
+    if (!moves_in(2, args))
+        return run_unaligned<uint8_t>(launch, args);
     const int32_t dtype = moe_present(&args.weights) ? args.src.dtype
-                          : aligned(4)               ? MOE_F32
+                          : moves_in(4, args)        ? MOE_F32
                                                      : MOE_BF16;
-    return run_in_vectors<Job>(dtype, aligned(VECTOR_BYTES), launch, args, BY_TOKEN);
-}
-
-/* A warp for each token is wasted on narrow rows, and a token with one row is read once anyway. */
-int64_t accepts_by_token(void *, const moe_op *op) {
-    constexpr int MIN_ROW_BYTES = 128;
-    const auto &args = args_of<moe_gather_args>(op);
-    const bool pays =
-        row_bytes(args) >= MIN_ROW_BYTES && moe_elements(&args.row_of_slot) > args.src.shape[0];
-    return pays ? 0 : MOE_DECLINE;
-}
-
-/* Up to this size the tokens stay in the cache, and reading them again costs nothing. */
-int64_t accepts_by_row(void *device, const moe_op *op) {
-    constexpr int64_t CACHED_BYTES = 4 << 20;
-    const auto &args = args_of<moe_gather_args>(op);
-    const bool cached = args.src.shape[0] * row_bytes(args) <= CACHED_BYTES;
-    return cached || accepts_by_token(device, op) == MOE_DECLINE ? 0 : MOE_DECLINE;
+    return with_float_type(dtype, [&](auto tag) {
+        using T = typename decltype(tag)::type;
+        return moves_in(VECTOR_BYTES, args) ? run_in<Aligned<T, VECTOR_LENGTH<T>>>(launch, args)
+                                            : run_unaligned<T>(launch, args);
+    });
 }
 
 } // namespace
 
-moe_kernel portable_gather_by_token = {"portable.by_token", sizeof(moe_gather_args),
-                                       accepts_by_token, run<true>};
-moe_kernel portable_gather_by_row = {"portable.by_row", sizeof(moe_gather_args), accepts_by_row,
-                                     run<false>};
+moe_kernel portable_gather = {"portable.patches", sizeof(moe_gather_args), accepts_all, run};

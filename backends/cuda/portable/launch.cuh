@@ -72,17 +72,28 @@ auto with_float_type(int32_t dtype, Body body) {
 /* The `accepts` of a kernel that takes any call and needs no scratch. */
 inline int64_t accepts_all(void *, const moe_op *) { return 0; }
 
+/* A launch's blocks. Each run of `cluster` along x, at most gpu_cluster_limit, is on the device at
+ * the same time, so its blocks may wait for each other. */
+struct Grid {
+    dim3 blocks;
+    unsigned cluster;
+
+    Grid(dim3 size, unsigned together = 1) : blocks(size), cluster(together) {}
+    Grid(unsigned count) : Grid(dim3(count)) {}
+};
+
 /* Enqueues a kernel on the call's device and stream. An empty grid does nothing. */
 template <class... Params>
-moe_status enqueue(const moe_launch *launch, void (*kernel)(Params...), dim3 grid, dim3 block,
+moe_status enqueue(const moe_launch *launch, void (*kernel)(Params...), Grid grid, dim3 block,
                    size_t shared_bytes, typename Tag<Params>::type... params) {
-    if (grid.x == 0 || grid.y == 0 || grid.z == 0)
+    if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0)
         return MOE_OK;
     const gpu_device &device = device_of(launch);
     gpu_call call = gpu_enter(&device);
     if (call.status == gpuSuccess)
-        call.status = gpu_launch<Params...>(device, static_cast<gpuStream_t>(launch->stream),
-                                            kernel, grid, block, shared_bytes, params...);
+        call.status =
+            gpu_launch<Params...>(device, static_cast<gpuStream_t>(launch->stream), kernel,
+                                  grid.blocks, grid.cluster, block, shared_bytes, params...);
     return gpu_leave(call, "launch a kernel", launch->error);
 }
 

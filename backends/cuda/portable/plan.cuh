@@ -2,8 +2,9 @@
  *
  * A block takes a run of the slots (along the grid's x) and a window of the experts (along y). It
  * sorts them a tile at a time in shared memory, so that it writes each expert's rows together:
- * scattered words would cost five times as much. Unless the block is alone, a launch before it has
- * left every block's counts in a table, so no block waits for another. */
+ * scattered words would cost five times as much. The blocks of a cluster send each other their
+ * counts. With several clusters a launch before has done that and left the sums in a table, so that
+ * no block waits for one that may not be running. */
 #ifndef MOE_PORTABLE_PLAN_CUH
 #define MOE_PORTABLE_PLAN_CUH
 
@@ -15,11 +16,20 @@ struct Plan {
     AnyInts offsets_copy;
     int slots, top_k, rows, align, capacity;
     int slots_per_block;
-    int32_t *table; /* [blocks][L], or null for a block that is alone and has one tile */
+    int cluster; /* blocks: a power of two */
+    /* Null for one cluster, whose blocks have a tile each. Else [clusters][L], their counts, and
+     * then [blocks][L], the counts of the earlier blocks in the same cluster. */
+    int32_t *table;
+    int inbox_offset; /* where a cluster's counts arrive, in the dynamic shared memory */
 
     __host__ __device__ int tile_slots() const { return least(slots_per_block, PLAN_TILE); }
 
-    size_t shared_bytes(int steps) const {
+    size_t inbox_bytes() const {
+        return cluster > 1 ? cluster * least(source.local_experts, PLAN_WINDOW) * sizeof(int) : 0;
+    }
+
+    /* The least inbox_offset. */
+    size_t tile_bytes(int steps) const {
         return TileMemory::bytes(tile_slots(), ceil_div(tile_slots(), steps * WARP),
                                  least(source.local_experts, PLAN_WINDOW));
     }
@@ -40,6 +50,15 @@ struct Plan {
     }
     DEVICE uint32_t end_slot() const { return least(first_slot() + slots_per_block, slots); }
 
+    DEVICE uint32_t clusters() const { return gridDim.x / cluster; }
+
+    /* Thread e's entry of the table for the earlier blocks. */
+    DEVICE int32_t &earlier_in_cluster() const {
+        return table[(clusters() + blockIdx.x) * source.local_experts + window().first +
+                     threadIdx.x];
+    }
+
+    DEVICE bool alone() const { return !table && gridDim.x == 1; }
     DEVICE bool packed() const { return align == 1 && capacity == 0; }
 
     DEVICE int rows_for(int count) const {
@@ -92,26 +111,29 @@ inline Plan plan_of(const moe_plan_args &args, const gpu_device &device) {
             args.align,
             args.capacity,
             slots,
-            nullptr};
+            1,
+            nullptr,
+            0};
 }
 
 /* Thread e gets the slots of the window's expert e in earlier blocks, and in all of them. Threads
  * beyond a narrow window take some of the table's rows. */
-DEVICE Scan<int> read_table(const int32_t *table, uint32_t length, Window window) {
+DEVICE Scan<int> read_table(const Plan &plan, Window window) {
     constexpr int IN_FLIGHT = 16;
     __shared__ Scan<int> parts[PLAN_THREADS];
     const int shift = 32 - __clz(most(window.size, WARP) - 1), width = 1 << shift;
     const int expert = int(threadIdx.x) & (width - 1);
+    const uint32_t length = plan.source.local_experts;
     const uint32_t step = (PLAN_THREADS >> shift) * length;
-    const uint32_t own = blockIdx.x * length, end = gridDim.x * length;
-    Scan<int> sums = {0, 0};
+    const uint32_t own = blockIdx.x / plan.cluster * length, end = plan.clusters() * length;
+    Scan<int> sums = {int(threadIdx.x) < window.size ? plan.earlier_in_cluster() : 0, 0};
 #pragma unroll 1
     for (uint32_t row = (threadIdx.x >> shift) * length; row < end; row += IN_FLIGHT * step) {
         const uint32_t first = row + window.first + expert;
         int counts[IN_FLIGHT];
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++)
-            counts[i] = first + i * step < end ? table[first + i * step] : 0;
+            counts[i] = first + i * step < end ? plan.table[first + i * step] : 0;
             /* Last first, or the compiler may add each as it comes, and wait for each in turn. */
 #pragma unroll
         for (int i = IN_FLIGHT - 1; i >= 0; i--) {
@@ -131,15 +153,44 @@ DEVICE Scan<int> read_table(const int32_t *table, uint32_t length, Window window
     return sums;
 }
 
+/* The first half of a barrier, which tells that the block is there to receive counts. */
+DEVICE void join_cluster(const Plan &plan) {
+    if (plan.cluster > 1)
+        signal_cluster_start();
+}
+
+/* The same as read_table within a cluster, from each block's own `count`. */
+DEVICE Scan<int> exchange_counts(const Plan &plan, int count) {
+    if (plan.cluster == 1)
+        return {0, count};
+    const int experts = plan.window().size, own = int(blockIdx.x) & (plan.cluster - 1);
+    const int blocks = int(threadIdx.x) < experts ? plan.cluster : 0;
+    int *inbox = reinterpret_cast<int *>(dynamic_shared() + plan.inbox_offset) + threadIdx.x;
+    await_cluster_start();
+#pragma unroll
+    for (int block = 0; block < GPU_MAX_CLUSTER; block++)
+        if (block < blocks)
+            *shared_of_block(inbox + own * experts, block) = count;
+    sync_cluster();
+    Scan<int> sums = {0, 0};
+#pragma unroll
+    for (int block = 0; block < GPU_MAX_CLUSTER; block++) {
+        const int theirs = block < blocks ? inbox[block * experts] : 0;
+        sums.before += block < own ? theirs : 0;
+        sums.total += theirs;
+    }
+    return sums;
+}
+
 /* The rows of the experts before this block's window. */
 DEVICE int rows_before_window(const Plan &plan, Window window) {
     int rows = 0;
 #pragma unroll 1
     for (int expert = int(threadIdx.x); expert < window.first; expert += PLAN_THREADS) {
         int count = 0;
-#pragma unroll 16
-        for (uint32_t block = 0; block < gridDim.x; block++)
-            count += plan.table[block * plan.source.local_experts + expert];
+#pragma unroll 8
+        for (uint32_t cluster = 0; cluster < plan.clusters(); cluster++)
+            count += plan.table[cluster * plan.source.local_experts + expert];
         rows += plan.rows_for(count);
     }
     return block_scan<PLAN_THREADS>(rows).total;
@@ -164,7 +215,7 @@ DEVICE uint32_t lay_out(const Plan &plan, Window window, Scan<int> slots, Scan<i
     const int own_rows = plan.packed() ? slots.total : has_expert ? plan.rows_for(slots.total) : 0;
     const int window_row = plan.table && window.first > 0 ? rows_before_window(plan, window) : 0;
     const Scan<int> rows =
-        plan.packed() && !plan.table ? start : block_scan<PLAN_THREADS>(own_rows);
+        plan.packed() && plan.alone() ? start : block_scan<PLAN_THREADS>(own_rows);
     const int first_row = window_row + rows.before;
     if (has_expert && blockIdx.x == 0) {
         const int expert = window.first + int(threadIdx.x);
@@ -215,11 +266,10 @@ DEVICE void write_maps(const Plan &plan, Window window, const SortedTile<STEPS> 
     }
 }
 
-/* Needs plan.threads(STEPS) threads or more, all PLAN_THREADS with a table, and
- * plan.shared_bytes(STEPS), and STEPS must cover a tile. It calls await_table() once, before it
- * reads the table or writes. */
-template <int STEPS, class Await>
-DEVICE void plan_block(const Plan &plan, Await await_table) {
+/* Needs plan.threads(STEPS) threads or more, and STEPS must cover a tile. With a table it needs all
+ * PLAN_THREADS, and awaits the earlier kernels itself. Without, it follows join_cluster. */
+template <int STEPS>
+DEVICE void plan_block(const Plan &plan) {
     const Window window = plan.window();
     const TileMemory memory(plan.tile_slots(), window.size);
     const uint32_t begin = plan.first_slot(), end = plan.end_slot();
@@ -228,10 +278,10 @@ DEVICE void plan_block(const Plan &plan, Await await_table) {
         const SortedTile<STEPS> tile(plan.source, first, least(first + PLAN_TILE, end), window,
                                      memory);
         if (first == begin) {
-            await_table();
-            const Scan<int> slots = plan.table
-                                        ? read_table(plan.table, plan.source.local_experts, window)
-                                        : Scan<int>{0, tile.count};
+            if (plan.table)
+                await_earlier_kernels();
+            const Scan<int> slots =
+                plan.table ? read_table(plan, window) : exchange_counts(plan, tile.count);
             next_row = lay_out(plan, window, slots, tile.start);
         }
         if (int(threadIdx.x) < window.size)

@@ -1,5 +1,6 @@
 /* The maps of a reordering of runs of rows, in one launch. Each block works out for itself where
- * every chunk starts, before and after; then a thread finds each row's chunk by binary search. */
+ * every chunk starts, before and after; then it maps a run of the rows, by binary search wherever a
+ * thread's rows leave a chunk. */
 #include "elements.cuh"
 #include "kernels.h"
 #include "warp.cuh"
@@ -7,9 +8,6 @@
 namespace {
 
 constexpr int THREADS = 512;
-
-/* A block's tables lie in shared memory up to this size, and in scratch beyond it. */
-constexpr int64_t MAX_SHARED_BYTES = 32 << 10;
 
 struct Chunks {
     AnyInts sizes, order;
@@ -27,18 +25,34 @@ struct Tables {
     int *places;     /* by chunk */
 };
 
-/* Writes the sum of the sizes before each chunk, and returns that of them all. */
+/* Writes the sum of the sizes before each entry, and returns that of them all. A warp takes
+ * consecutive entries, and leaves their sizes in `starts` at first. */
 template <class Size>
-DEVICE int64_t write_starts(int count, int *starts, Size size_at) {
-    int64_t total = 0;
-    for (int64_t first = 0; first < count; first += THREADS) {
-        const int64_t at = first + threadIdx.x;
-        const Scan<int64_t> scan = block_scan<THREADS, int64_t>(at < count ? size_at(at) : 0);
-        if (at < count)
-            starts[at] = int(total + scan.before);
-        total += scan.total;
+DEVICE int64_t write_starts(AnyInts entries, uint32_t count, int *starts, Size size_for) {
+    constexpr int BATCH = 4;
+    const uint32_t share = ceil_div(count, THREADS) * WARP;
+    const uint32_t begin = warp_id() * share, end = least(begin + share, count);
+    int64_t own = 0;
+#pragma unroll 1
+    for (uint32_t first = begin + lane_id(); first < end; first += BATCH * WARP) {
+        int64_t values[BATCH];
+        entries.get_all(values, [&](int i) { return least(first + i * WARP, end - 1); });
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            if (const uint32_t at = first + i * WARP; at < end)
+                own += starts[at] = size_for(int(at), values[i]);
     }
-    return total;
+    const Scan<int64_t> scan = block_scan<THREADS>(own);
+    auto before = uint32_t(shuffle(scan.before, 0));
+#pragma unroll 2
+    for (uint32_t first = begin; first < end; first += WARP) {
+        const uint32_t at = first + lane_id(), size = at < end ? starts[at] : 0;
+        const uint32_t through = before + warp_scan(size);
+        if (at < end)
+            starts[at] = int(through - size);
+        before = shuffle(through, WARP - 1);
+    }
+    return scan.total;
 }
 
 /* Returns the rows in chunks, or -1 if the sizes or the order are wrong. */
@@ -46,19 +60,41 @@ DEVICE int fill_tables(const Chunks &call, const Tables &tables) {
     bool wrong = false;
     const auto checked = [&](int64_t value, int64_t largest) {
         wrong |= value < 0 || value > largest;
-        return value < 0 || value > largest ? 0 : value;
+        return value < 0 || value > largest ? 0 : int(value);
     };
-    const auto size_of = [&](int64_t chunk) { return checked(call.sizes.get(chunk), call.rows); };
-    const int64_t total = write_starts(call.count, tables.old_starts, [&](int64_t chunk) {
-        tables.places[chunk] = -1;
-        return size_of(chunk);
+    const int64_t total =
+        write_starts(call.sizes, call.count, tables.old_starts, [&](int chunk, int64_t size) {
+            tables.places[chunk] = -1;
+            return checked(size, call.rows);
+        });
+    __syncthreads();
+    write_starts(call.order, call.count, tables.new_starts, [&](int place, int64_t entry) {
+        const int chunk = checked(entry, call.count - 1);
+        wrong |= atomicExch(&tables.places[chunk], place) != -1;
+        const uint32_t end = chunk + 1 < call.count ? tables.old_starts[chunk + 1] : total;
+        return int(end - tables.old_starts[chunk]);
     });
-    write_starts(call.count, tables.new_starts, [&](int64_t place) {
-        const int64_t chunk = checked(call.order.get(place), call.count - 1);
-        wrong |= atomicExch(&tables.places[chunk], int(place)) != -1;
-        return size_of(chunk);
-    });
-    return block_scan<THREADS, int64_t>(wrong).total > 0 || total > call.rows ? -1 : int(total);
+    return __syncthreads_or(wrong) || total > call.rows ? -1 : int(total);
+}
+
+/* Writes map[row] = row + shift_of(the chunk among `starts` that holds it), for the block's rows.
+ */
+template <class Shift>
+DEVICE void write_map(const Chunks &call, int total, const int *starts, int32_t *map,
+                      Shift shift_of) {
+    const uint32_t share = ceil_div(uint32_t(call.rows), gridDim.x * THREADS) * WARP;
+    const uint32_t begin = (blockIdx.x * (THREADS / WARP) + warp_id()) * share;
+    const uint32_t end = least(begin + share, uint32_t(call.rows));
+    int chunk_end = total < 0 ? INT32_MAX : 0, shift = 0;
+    for (uint32_t at = begin + lane_id(); at < end; at += WARP) {
+        const int row = int(at);
+        if (row >= chunk_end) {
+            const int next = count_while(call.count, [&](int i) { return starts[i] <= row; });
+            shift = row < total ? shift_of(next - 1) : 0;
+            chunk_end = row >= total ? INT32_MAX : next < call.count ? starts[next] : total;
+        }
+        map[row] = total < 0 ? -1 : row + shift;
+    }
 }
 
 __global__ void __launch_bounds__(THREADS) plan_chunks(Chunks call) {
@@ -71,43 +107,39 @@ __global__ void __launch_bounds__(THREADS) plan_chunks(Chunks call) {
     if (total < 0 && threadIdx.x == 0)
         raise_fault(call.fault);
 
-    for (int64_t at = blockIdx.x * THREADS + threadIdx.x; at < call.rows;
-         at += gridDim.x * THREADS) {
-        const int row = int(at);
-        int destination = total < 0 ? -1 : row, source = destination;
-        if (row < total) {
-            const auto run_holding_row = [&](const int *starts) {
-                return count_while(call.count, [&](int i) { return starts[i] <= row; }) - 1;
-            };
-            const int chunk = run_holding_row(tables.old_starts);
-            const int place = run_holding_row(tables.new_starts);
-            destination += tables.new_starts[tables.places[chunk]] - tables.old_starts[chunk];
-            source += tables.old_starts[call.order.get(place)] - tables.new_starts[place];
-        }
-        call.destination[row] = destination;
-        call.source[row] = source;
-    }
+    write_map(call, total, tables.old_starts, call.destination, [&](int chunk) {
+        return tables.new_starts[tables.places[chunk]] - tables.old_starts[chunk];
+    });
+    write_map(call, total, tables.new_starts, call.source, [&](int place) {
+        return tables.old_starts[call.order.get(place)] - tables.new_starts[place];
+    });
 }
 
 int64_t table_bytes(const moe_plan_chunks_args &args) {
     return Tables::COUNT * args.sizes.shape[0] * int64_t(sizeof(int));
 }
 
+/* A block's tables lie in shared memory if they fit beside its sums, and else in scratch. */
+bool fits_shared(const moe_plan_chunks_args &args, const gpu_device &device) {
+    return table_bytes(args) + THREADS * int64_t(sizeof(int64_t)) <= device.shared_bytes;
+}
+
 /* No more blocks than leave each as many rows to map as chunks to read. */
 int64_t block_count(const moe_plan_chunks_args &args, const gpu_device &device) {
     const int64_t blocks = args.source.shape[0] / most(args.sizes.shape[0], THREADS);
-    return most(least(blocks, 2 * device.processors), 1);
+    return most(least(blocks, device.processors), 1);
 }
 
 int64_t accepts(void *device, const moe_op *op) {
     const auto &args = args_of<moe_plan_chunks_args>(op);
-    const int64_t bytes = table_bytes(args);
-    return bytes <= MAX_SHARED_BYTES ? 0 : bytes * block_count(args, device_of(device));
+    return fits_shared(args, device_of(device))
+               ? 0
+               : table_bytes(args) * block_count(args, device_of(device));
 }
 
 moe_status run(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_plan_chunks_args>(op);
-    const bool shared = table_bytes(args) <= MAX_SHARED_BYTES;
+    const bool shared = fits_shared(args, device_of(launch));
     const Chunks call = {ints_of(args.sizes),
                          ints_of(args.order),
                          data_of<int32_t>(args.destination),

@@ -1,14 +1,10 @@
-/* Logits to ids and weights: by sorting networks where they apply, or by a warp a token. */
+/* Logits to ids and weights: through the sieve where it applies, or by a warp a token. */
 #include "kernels.h"
-#include "route_sorted.cuh"
-#include "tiling.cuh"
+#include "route_sieve.cuh"
 
 namespace {
 
-constexpr int SORTED_WARPS = 4, SORTED_THREADS = SORTED_WARPS * WARP;
-
-/* For up to 1024 experts. */
-using LargestRouter = SortedRouter<32, 32>;
+constexpr int SIEVE_WARPS = 4, SIEVE_THREADS = SIEVE_WARPS * WARP;
 
 /* For the whole grid. */
 DEVICE void number_slots(const RouteCall &call, int32_t *numbers) {
@@ -19,14 +15,14 @@ DEVICE void number_slots(const RouteCall &call, int32_t *numbers) {
         numbers[slot] = int(slot % top_k * call.tokens + slot / top_k);
 }
 
-template <class Sorted>
-__global__ void __launch_bounds__(FILLING_THREADS * 16 / Sorted::KEYS, 1)
-    route_sorted(RouteCall call, int32_t *slot_numbers) {
-    __shared__ typename Sorted::Memory memory[SORTED_WARPS];
+template <class Sieve>
+__global__ void __launch_bounds__(Sieve::THREADS, 1)
+    route_by_sieve(RouteCall call, int32_t *slot_numbers, SieveLayout layout) {
+    __shared__ SieveMemory memory[SIEVE_WARPS];
     await_earlier_kernels();
-    const uint32_t token = (blockIdx.x * blockDim.x + threadIdx.x) / (WARP / Sorted::TOKENS);
+    const uint32_t token = (blockIdx.x * SIEVE_THREADS + threadIdx.x) >> layout.lane_shift;
     const bool exists = token < uint32_t(call.tokens);
-    Sorted(call, memory[warp_id()], exists ? int(token) : 0).route(exists);
+    Sieve(call, layout, memory[warp_id()], exists ? int(token) : 0).route(exists);
     number_slots(call, slot_numbers);
 }
 
@@ -40,36 +36,42 @@ __global__ void __launch_bounds__(TILE_THREADS, 3)
     number_slots(call, slot_numbers);
 }
 
-int64_t accepts_sorted(void *device, const moe_op *op) {
-    const auto &args = args_of<moe_route_args>(op);
-    const RouteCall call = route_call_of(args, device_of(device));
-    const bool fits = LargestRouter::fits(call.router) && call.tokens <= INT32_MAX / WARP;
-    return fits && sortable(args, call.router) ? 0 : MOE_DECLINE;
+/* Few tokens are done soonest with a block on every processor. */
+SieveLayout layout_of(const moe_route_args &args, const Router &router, const gpu_device &device) {
+    return SieveLayout::of(args, router, int64_t(device.processors) * SIEVE_THREADS * 2);
 }
 
-moe_status run_sorted(const moe_launch *launch, const moe_op *op) {
+int64_t accepts_by_sieve(void *device, const moe_op *op) {
+    const auto &args = args_of<moe_route_args>(op);
+    const RouteCall call = route_call_of(args, device_of(device));
+    const SieveLayout layout = layout_of(args, call.router, device_of(device));
+    return layout.fits(call.router) && call.tokens <= INT32_MAX >> layout.lane_shift ? 0
+                                                                                     : MOE_DECLINE;
+}
+
+moe_status run_by_sieve(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_route_args>(op);
     const RouteCall call = route_call_of(args, device_of(launch));
-    const auto run = [&](auto tag) {
-        using Sorted = typename decltype(tag)::type;
-        const unsigned blocks = ceil_div(call.tokens, SORTED_WARPS * Sorted::TOKENS);
-        return enqueue(launch, route_sorted<Sorted>, blocks, SORTED_THREADS, 0, call,
-                       data_of<int32_t>(args.slot_numbers));
-    };
-    return with_sorted_router(call.router, run, [&] { return run(Tag<LargestRouter>()); });
+    const SieveLayout layout = layout_of(args, call.router, device_of(launch));
+    const auto blocks =
+        unsigned(ceil_div(int64_t(call.tokens), SIEVE_THREADS >> layout.lane_shift));
+    return with_sieve(call.router, layout, [&](auto tag) {
+        return enqueue(launch, route_by_sieve<typename decltype(tag)::type>, blocks, SIEVE_THREADS,
+                       0, call, data_of<int32_t>(args.slot_numbers), layout);
+    });
 }
 
 moe_status run_by_warp(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_route_args>(op);
     const RouteCall call = route_call_of(args, device_of(launch));
-    const Tiling tiling(call.tokens, call.router.experts, 1, WARP, WARP);
+    const Tiling tiling(call.tokens, call.router.experts, 1, WARP);
     return enqueue(launch, route_by_warp, tiling.row_grid(), TILE_THREADS, 0, call,
                    data_of<int32_t>(args.slot_numbers), tiling);
 }
 
 } // namespace
 
-moe_kernel portable_route_sorted = {"portable.sorted", sizeof(moe_route_args), accepts_sorted,
-                                    run_sorted};
+moe_kernel portable_route_sieve = {"portable.sieve", sizeof(moe_route_args), accepts_by_sieve,
+                                   run_by_sieve};
 moe_kernel portable_route_warp = {"portable.warp", sizeof(moe_route_args), accepts_all,
                                   run_by_warp};

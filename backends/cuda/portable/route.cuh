@@ -12,7 +12,7 @@ struct Router {
     int group_shift; /* log2 of the lanes that share a group */
     uint32_t *fault;
 
-    DEVICE bool ranks_logits() const { return !bias && routing.groups == 1; }
+    __host__ __device__ bool ranks_logits() const { return !bias && routing.groups == 1; }
 
     /* Softmax's denominator cancels when the weights, the largest among them, are renormalized. */
     DEVICE bool needs_all_scores() const {
@@ -25,13 +25,17 @@ struct Router {
     }
 };
 
-inline Router router_of(const moe_routing &routing, const moe_tensor &bias, int64_t experts,
+/* Bias and groups only serve to choose, so a replay has neither. */
+inline Router router_of(moe_routing routing, const moe_tensor &bias, int64_t experts,
                         const gpu_device &device) {
+    if (routing.replay)
+        routing.groups = routing.keep_groups = 1;
     int group_shift = 0;
     while (routing.groups << (group_shift + 1) <= WARP)
         group_shift++;
-    return {routing,     data_of<float>(bias), int(experts), int(experts / routing.groups),
-            group_shift, device.fault};
+    return {routing,      routing.replay ? nullptr : data_of<float>(bias),
+            int(experts), int(experts / routing.groups),
+            group_shift,  device.fault};
 }
 
 /* What a group is worth, from the keys of its experts. */

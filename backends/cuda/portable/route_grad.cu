@@ -6,8 +6,12 @@
 
 namespace {
 
-/* Fewer lanes a token spread its fixed costs wider; eight still read whole sectors. */
-constexpr int EXPERTS_PER_LANE = 16, MIN_LANES = 8;
+/* Fewer lanes a token spread its fixed costs wider. Slots alone do not ask for more than many. */
+constexpr int RUNS_PER_LANE = 4, SINGLES_PER_LANE = 32, SLOTS_PER_LANE = 2, MANY_LANES = 8;
+
+/* The logits that a lane loads before it uses any. */
+template <int RUN>
+constexpr int COUNT = RUN > 1 ? RUNS_PER_LANE *RUN : 8;
 
 struct RouteGrad {
     moe_routing routing;
@@ -32,15 +36,14 @@ DEVICE float slope(int32_t kind, float logit, float score) {
 template <int RUN>
 DEVICE void write_unchosen(const RouteGrad &call, int token, LogitBatch batch, Scores scores,
                            float mean) {
-    constexpr int COUNT = LogitBatch::RUNS * RUN;
-    float values[COUNT] = {};
+    float values[COUNT<RUN>] = {};
     if (call.add.data)
         get_runs<RUN>(call.add[token], batch, 0.0f, values);
     if (mean != 0.0f) {
-        float logits[COUNT];
+        float logits[COUNT<RUN>];
         call.logits.get_runs<RUN>(token, batch, 0.0f, logits);
 #pragma unroll
-        for (int i = 0; i < COUNT; i++)
+        for (int i = 0; i < COUNT<RUN>; i++)
             values[i] -= softmax_term(logits[i], scores.peak) * (scores.share * mean);
     }
     call.dlogits.set_runs<RUN>(token, batch, values);
@@ -62,8 +65,8 @@ DEVICE void differentiate(const RouteGrad &call, int token, bool exists, int lan
     Scores scores = {routing.score, 0.0f, 1.0f};
     if (!call.weights)
         scores = scores_of(routing.score, lanes, [&](auto visit) {
-            batches.onwards([&](LogitBatch batch) {
-                float logits[LogitBatch::RUNS * RUN];
+            batches.onwards<COUNT<RUN> / RUN>([&](LogitBatch batch) {
+                float logits[COUNT<RUN>];
                 call.logits.get_runs<RUN>(token, batch, -INFINITY, logits);
                 visit(logits);
             });
@@ -96,7 +99,7 @@ DEVICE void differentiate(const RouteGrad &call, int token, bool exists, int lan
     }
 
     if (exists)
-        batches.onwards([&](LogitBatch batch) {
+        batches.onwards<COUNT<RUN> / RUN>([&](LogitBatch batch) {
             write_unchosen<RUN>(call, token, batch, scores, dense ? mean : 0.0f);
         });
     sync_warp();
@@ -135,9 +138,11 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
                             rows_of<float>(args.add),
                             int(args.dlogits.shape[1]),
                             device_of(launch).fault};
-    const Tiling tiling(args.dlogits.shape[0], call.experts, EXPERTS_PER_LANE, MIN_LANES, WARP);
     const bool in_runs = call.experts % LOGIT_RUN == 0 && runs_aligned(args.logits) &&
                          runs_aligned(args.add) && runs_aligned(args.dlogits);
+    const Tiling tiling(args.dlogits.shape[0], call.experts,
+                        in_runs ? COUNT<LOGIT_RUN> : SINGLES_PER_LANE,
+                        least(ceil_div(args.routing.top_k, SLOTS_PER_LANE), MANY_LANES));
     return enqueue(launch, in_runs ? route_grad<LOGIT_RUN> : route_grad<1>, tiling.row_grid(),
                    TILE_THREADS, 0, call, tiling);
 }

@@ -1,26 +1,45 @@
-/* route and plan in one block, for a few tokens whose logits are given. The ids pass from one to
- * the other in shared memory. */
+/* route and plan in one launch, for logits that are given. Each block of a cluster routes a run of
+ * the tokens and then sorts their slots, whose ids it has kept in shared memory. */
 #include "kernels.h"
 #include "plan.cuh"
-#include "route_sorted.cuh"
+#include "route_sieve.cuh"
 
 namespace {
 
-/* The two use the same dynamic shared memory in turn. */
-template <class Sorted>
-__global__ void __launch_bounds__(PLAN_THREADS, 1) route_and_plan(RouteCall call, Plan plan) {
-    __shared__ int32_t shared_ids[PLAN_THREADS];
+/* A block routes its tokens in turns, or in one if their keys take arithmetic, and sorts in steps.
+ * Past these limits a cluster loses more time on the device than it saves the host. */
+constexpr int MAX_TURNS = 2, MAX_STEPS = 2;
+
+struct Share {
+    SieveLayout layout;
+    int tokens;     /* of a block */
+    int ids_offset; /* in the dynamic shared memory */
+};
+
+template <class Sieve>
+__global__ void __launch_bounds__(PLAN_THREADS, 1)
+    route_and_plan(RouteCall call, Plan plan, Share share) {
     const AnyInts ids = call.ids;
-    call.ids = plan.source.ids = {shared_ids, false};
+    auto *shared_ids = reinterpret_cast<int32_t *>(dynamic_shared() + share.ids_offset);
+    call.ids = plan.source.ids = {shared_ids - plan.first_slot(), false};
+    join_cluster(plan);
     await_earlier_kernels();
-    if (warp_id() * Sorted::TOKENS < call.tokens) {
-        const int token = int(threadIdx.x) / (WARP / Sorted::TOKENS);
-        auto *memory = reinterpret_cast<typename Sorted::Memory *>(dynamic_shared());
-        Sorted(call, memory[warp_id()], least(token, call.tokens - 1)).route(token < call.tokens);
+
+    /* This becomes the tile's memory afterwards. */
+    SieveMemory &memory = reinterpret_cast<SieveMemory *>(dynamic_shared())[warp_id()];
+    const int shift = share.layout.lane_shift, begin = int(blockIdx.x) * share.tokens;
+    const int end = least(begin + share.tokens, call.tokens);
+#pragma unroll 1
+    for (int first = begin + (warp_id() * WARP >> shift); first < end;
+         first += int(blockDim.x) >> shift) {
+        const int token = first + (lane_id() >> shift);
+        Sieve(call, share.layout, memory, least(token, end - 1)).route(token < end);
     }
     __syncthreads();
-    if (int(threadIdx.x) < plan.slots)
-        ids.set(threadIdx.x, shared_ids[threadIdx.x]);
+#pragma unroll 1
+    for (uint32_t slot = plan.first_slot() + threadIdx.x; slot < plan.end_slot();
+         slot += blockDim.x)
+        ids.set(slot, int(call.ids.get(slot)));
 
     /* The compiler drops the code for what these rule out. */
     plan.source.tokens = {};
@@ -29,41 +48,60 @@ __global__ void __launch_bounds__(PLAN_THREADS, 1) route_and_plan(RouteCall call
     plan.table = nullptr;
     plan.align = 1;
     plan.capacity = 0;
-    plan_block<1>(plan, [] {});
+    if (plan.slots_per_block <= PLAN_THREADS)
+        plan_block<1>(plan);
+    else
+        plan_block<MAX_STEPS>(plan);
 }
 
-/* The warps that route, or 0 if one block cannot do it all. */
-int routing_warps(const RouteCall &call) {
-    const auto warps = [&](auto tag) {
-        return ceil_div(most(int64_t(call.tokens), 1), decltype(tag)::type::TOKENS);
-    };
-    const int64_t count = with_sorted_router(call.router, warps, [] { return int64_t(0); });
-    return count * WARP <= PLAN_THREADS ? int(count) : 0;
-}
+struct Job {
+    RouteCall call;
+    Plan plan;
+    Share share;
+
+    Job(const moe_router_args &args, const gpu_device &device)
+        : call(route_call_of(args, device)),
+          plan(plan_of({{}, 1, 0, args.ids, {}, args.expert_map, args.maps, {}, 0}, device)) {
+        const int limit = gpu_cluster_limit(device);
+        share.layout = SieveLayout::of(args, call.router, limit * PLAN_THREADS);
+        const int64_t lanes = int64_t(call.tokens) << share.layout.lane_shift;
+        plan.cluster = lanes <= PLAN_THREADS ? 1 : limit;
+        share.tokens = int(ceil_div(int64_t(call.tokens), plan.cluster));
+    }
+
+    int64_t lanes() const { return int64_t(share.tokens) << share.layout.lane_shift; }
+
+    moe_status run(const moe_launch *launch) {
+        plan.slots_per_block = share.tokens * call.router.routing.top_k;
+        const int steps = plan.slots_per_block <= PLAN_THREADS ? 1 : MAX_STEPS;
+        const int warps = ceil_div(least(int(lanes()), PLAN_THREADS), WARP);
+        plan.inbox_offset = int(most(plan.tile_bytes(steps), warps * sizeof(SieveMemory)));
+        share.ids_offset = plan.inbox_offset + int(plan.inbox_bytes());
+        return with_sieve(call.router, share.layout, [&](auto tag) {
+            return enqueue(
+                launch, route_and_plan<typename decltype(tag)::type>,
+                Grid(plan.cluster, plan.cluster), most(plan.threads(steps), warps * WARP),
+                share.ids_offset + plan.slots_per_block * sizeof(int32_t), call, plan, share);
+        });
+    }
+};
 
 int64_t accepts(void *device, const moe_op *op) {
     const auto &args = args_of<moe_router_args>(op);
-    const RouteCall call = route_call_of(args, device_of(device));
-    const bool fits = routing_warps(call) > 0 && moe_elements(&args.ids) <= PLAN_THREADS &&
-                      args.maps.offsets.shape[0] - 1 <= PLAN_WINDOW;
-    return fits && !moe_present(&args.x) && sortable(args, call.router) ? 0 : MOE_DECLINE;
+    const Job job(args, device_of(device));
+    const SieveLayout &layout = job.share.layout;
+    const bool fits =
+        layout.fits(job.call.router) && layout.held <= SIEVE_MAX_HELD &&
+        job.lanes() <= (job.call.router.ranks_logits() ? MAX_TURNS : 1) * PLAN_THREADS &&
+        int64_t(job.share.tokens) * args.routing.top_k <= MAX_STEPS * PLAN_THREADS &&
+        job.plan.source.local_experts <= PLAN_WINDOW;
+    return fits && !moe_present(&args.x) && !args.routing.replay ? 0 : MOE_DECLINE;
 }
 
 moe_status run(const moe_launch *launch, const moe_op *op) {
-    const auto &args = args_of<moe_router_args>(op);
-    const RouteCall call = route_call_of(args, device_of(launch));
-    const Plan plan =
-        plan_of({{}, 1, 0, args.ids, {}, args.expert_map, args.maps, {}, 0}, device_of(launch));
-    const int warps = routing_warps(call);
-    const auto run_with = [&](auto tag) {
-        using Sorted = typename decltype(tag)::type;
-        return enqueue(launch, route_and_plan<Sorted>, 1, most(plan.threads(1), warps * WARP),
-                       most(plan.shared_bytes(1), warps * sizeof(typename Sorted::Memory)), call,
-                       plan);
-    };
-    return with_sorted_router(call.router, run_with, [] { return MOE_UNSUPPORTED; });
+    return Job(args_of<moe_router_args>(op), device_of(launch)).run(launch);
 }
 
 } // namespace
 
-moe_kernel portable_router = {"portable.one_block", sizeof(moe_router_args), accepts, run};
+moe_kernel portable_router = {"portable.one_launch", sizeof(moe_router_args), accepts, run};

@@ -2,6 +2,7 @@
 #ifndef MOE_PORTABLE_SCORES_CUH
 #define MOE_PORTABLE_SCORES_CUH
 
+#include <float.h>
 #include <math.h>
 
 #include "elements.cuh"
@@ -30,14 +31,13 @@ struct LogitBatch {
     int first, step, end;
 
     DEVICE int start(int run) const { return first + run * step; }
-    DEVICE bool has(int run) const { return start(run) < end; }
-    DEVICE int operator()(int run) const { return has(run) ? start(run) : -1; }
+    DEVICE bool has(int run) const { return run * step < end - first; }
 
     /* Calls visit(batch) for this batch and those that follow it. */
-    template <class Visit>
+    template <int COUNT = RUNS, class Visit>
     DEVICE void onwards(Visit visit) const {
 #pragma unroll 1
-        for (LogitBatch batch = *this; batch.first < end; batch.first += RUNS * step)
+        for (LogitBatch batch = *this; batch.first < end; batch.first += COUNT * step)
             visit(batch);
     }
 
@@ -112,19 +112,19 @@ template <class Scan>
 DEVICE Scores scores_of(int32_t kind, int lanes, Scan scan) {
     if (kind != MOE_SOFTMAX)
         return {kind, 0.0f, 1.0f};
-    float peak = -INFINITY, sum = 0.0f;
+    float peak = -FLT_MAX, sum = 0.0f;
     scan([&](const auto &logits) {
+        const float earlier = peak;
 #pragma unroll
         for (float logit : logits)
             peak = fmaxf(peak, logit);
-    });
-    peak = warp_largest(peak, lanes);
-    scan([&](const auto &logits) {
+        sum *= softmax_term(earlier, peak);
 #pragma unroll
         for (float logit : logits)
             sum += softmax_term(logit, peak);
     });
-    return {kind, peak, __fdividef(1.0f, warp_sum(sum, lanes))};
+    const float highest = warp_largest(peak, lanes);
+    return {kind, highest, __fdividef(1.0f, warp_sum(sum * softmax_term(peak, highest), lanes))};
 }
 
 #endif

@@ -1,8 +1,7 @@
-/* How the kernels that stream rows share them out.
+/* How kernels that keep a thread on one row share the rows out.
  *
  * A row is a run of vectors. Each thread takes a few of them, a fixed step apart, and loads them
- * all before it stores any. The threads on one row are a power of two in number, so narrow rows
- * share a warp, and rows too wide for a block go on along the grid's y. */
+ * all before it stores any. */
 #ifndef MOE_PORTABLE_TILING_CUH
 #define MOE_PORTABLE_TILING_CUH
 
@@ -12,7 +11,7 @@
 constexpr int TILE_THREADS = 256;
 
 /* Grids stop here, inside every platform's limits; blocks then take several turns. */
-constexpr int64_t MAX_GRID_X = 1 << 21, MAX_GRID_Y = 65535;
+constexpr int64_t MAX_GRID_X = 1 << 21;
 
 /* log2 of the least power of two that is at least `count`, kept between `low` and `high`. */
 inline int shift_for(int64_t count, int low, int high) {
@@ -38,10 +37,9 @@ struct Held {
     /* Zeros past the row's end, and throughout unless it is `present`. */
     DEVICE void load(const T *row, Piece piece, bool present = true) {
         piece.end = present ? piece.end : 0;
-        const T *first = row + piece[0] * N;
+        const T *at = row + piece[0] * N;
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            const T *at = first + i * piece.step * N;
+        for (int i = 0; i < COUNT; i++, at += int64_t(piece.step) * N) {
             vectors[i] = {};
             if (piece.has(i))
                 vectors[i] = Vector<T, N>::load(at);
@@ -61,24 +59,17 @@ struct Held {
     }
 };
 
+/* The threads on one row are a power of two in number, so narrow rows share a warp. */
 struct Tiling {
     int rows, vectors;
-    int per_thread; /* vectors */
     int lane_shift; /* log2 of the threads on a row */
 
-    Tiling(int64_t row_count, int64_t vector_count, int vectors_per_thread, int min_lanes = 1,
-           int max_lanes = TILE_THREADS)
-        : rows(int(row_count)), vectors(int(vector_count)), per_thread(vectors_per_thread),
-          lane_shift(shift_for(ceil_div(vector_count, per_thread), min_lanes, max_lanes)) {}
+    Tiling(int64_t row_count, int64_t vector_count, int per_thread, int min_lanes = 1)
+        : rows(int(row_count)), vectors(int(vector_count)),
+          lane_shift(shift_for(ceil_div(vector_count, per_thread), min_lanes, WARP)) {}
 
-    /* For a kernel that calls for_each_row alone. */
     dim3 row_grid() const {
         return unsigned(least(ceil_div(int64_t(rows) << lane_shift, TILE_THREADS), MAX_GRID_X));
-    }
-
-    dim3 grid() const {
-        const int64_t pieces = ceil_div(int64_t(vectors), per_thread << lane_shift);
-        return {row_grid().x, unsigned(least(pieces, MAX_GRID_Y))};
     }
 
     DEVICE int lanes() const { return 1 << lane_shift; }
@@ -94,27 +85,6 @@ struct Tiling {
             const uint32_t row = first + (threadIdx.x >> lane_shift);
             body(int(least(row, count - 1)), row < count);
         }
-    }
-
-    /* Calls body(row, piece) in all the threads on a row, though some pieces may be empty. */
-    template <class Body>
-    DEVICE void for_each_piece(Body body) const {
-        const uint32_t width = per_thread << lane_shift, end = vectors;
-        for_each_row([&](int row, bool exists) {
-            for (uint32_t at = blockIdx.y * width; exists && at < end; at += gridDim.y * width)
-                body(row, Piece{at + lane(), uint32_t(lanes()), end});
-        });
-    }
-
-    /* The same with 32 lanes or more on a row, each warp's vectors being consecutive. The step is
-     * then a constant, and addresses cost nothing. */
-    template <class Body>
-    DEVICE void for_each_warp_piece(Body body) const {
-        for_each_piece([&](int row, Piece piece) {
-            const uint32_t first = piece.first + (lane() - lane_id()) * (per_thread - 1);
-            if (first - lane_id() < piece.end)
-                body(row, Piece{first, WARP, piece.end});
-        });
     }
 };
 

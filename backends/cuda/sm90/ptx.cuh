@@ -26,10 +26,6 @@ DEVICE uint32_t in_block(uint32_t address, int rank) {
     return mapped;
 }
 
-DEVICE void sync_cluster() {
-    asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory");
-}
-
 /* True for one lane of the warp. */
 DEVICE bool elect_one() {
     uint32_t elected;
