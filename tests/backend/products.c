@@ -152,6 +152,20 @@ START_TEST(nan_in_a_neighbour_or_the_tail_reaches_no_other_expert) {
 }
 END_TEST
 
+/* Hardware that adds in memory may flush these to zero. */
+START_TEST(accumulating_keeps_subnormal_sums) {
+    const form shape = forms[_i];
+    moe_matmul_wgrad_args args = {OP(MATMUL_WGRAD),
+                                  .accumulate = 1,
+                                  .g = FILL(rows_of(shape, 3), 0),
+                                  .x = FILL(rows_of(shape, 3), 2),
+                                  .offsets = VECTOR(MOE_I32, 0, 3),
+                                  .dw = FILL(like(squares(shape, 1), MOE_F32), 0x1p-140)};
+    while (next_kernel(&args.op, MOE_OK))
+        REQUIRE(get(args.dw, 0) == 0x1p-140, "2^-140 became %a", get(args.dw, 0));
+}
+END_TEST
+
 START_TEST(an_empty_expert_keeps_its_bits_when_accumulating) {
     const form shape = forms[_i];
     moe_matmul_wgrad_args args = {OP(MATMUL_WGRAD),
@@ -246,6 +260,7 @@ Suite *products_suite(void) {
     add_loop(suite, matmul_takes_any_shape_and_group_size, COUNT(problems) * DRAWS);
     add_loop(suite, matmul_wgrad_takes_any_shape_and_group_size, COUNT(problems) * DRAWS);
     add_loop(suite, nan_in_a_neighbour_or_the_tail_reaches_no_other_expert, COUNT(forms));
+    add_loop(suite, accumulating_keeps_subnormal_sums, COUNT(forms));
     add_loop(suite, an_empty_expert_keeps_its_bits_when_accumulating, COUNT(forms));
     add_loop(suite, no_rows_give_zero_gradients, COUNT(forms));
     add_loop(suite, bad_offsets_and_indices_are_reported, COUNT(bad_rows) * COUNT(forms));

@@ -210,7 +210,7 @@ struct Epilogue {
             for (int box = 0; box < tile.boxes; box++) {
                 const int column = stored.column(tile, box);
                 int4 at = ragged_box(column, part.first, part.count);
-                if (stored.weight_gradient)
+                if (stored.stacked())
                     at = stored.transpose ? stack_box(part.first, column, tile.expert)
                                           : stack_box(column, part.first, tile.expert);
                 store_box(stored.c_maps[stored.half(box)], at,
@@ -267,7 +267,7 @@ struct Epilogue {
             tiles.for_each([&](const Tile &tile) {
                 ride_until_staged(tile);
                 drain<WIDE_BOXES>(tile, [&](int team, int box) {
-                    WideRound(product, shared, tile, team, box).store<T>();
+                    WideRound(product, shared.c[team], tile, tile.part(team), box).store<T>();
                 });
             });
         else if (options.function == MOE_SILU && options.alpha == 1 && options.beta == 0 &&

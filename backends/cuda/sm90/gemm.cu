@@ -9,6 +9,7 @@
  *
  * The kind of product is chosen at run time, so there is one kernel for each dtype. */
 #include "epilogues.cuh"
+#include "gemm_setup.cuh"
 #include "loads.cuh"
 #include "schedule.cuh"
 
@@ -91,16 +92,16 @@ static __global__ void add_runs(AnyFloats c, const float *runs, int run_count, i
 
 static moe_status enqueue_tiles(const moe_launch *launch, Chain &chain, int32_t dtype,
                                 Groups groups) {
-    const int64_t most_clusters = device_of(launch).processors / CLUSTER_BLOCKS;
+    const int64_t most_clusters = clusters_of(launch->device);
     int64_t most_tiles = 0;
     for (int link = 0; link < chain.length; link++) {
         Product &product = chain.links[link];
         const int64_t tiles = int64_t(product.m_tiles) * product.n_tiles * product.runs;
         /* A short tile is over before a claim comes back. Given plenty, claims can come early. */
-        product.eager =
-            !product.weight_gradient && product.run_steps < CLAIM_STEPS &&
-            most<int64_t>(tiles, least(product.rows, groups.experts) * int64_t(product.n_tiles) /
-                                     2) > 4 * TILE_SLOTS * most_clusters;
+        const int64_t likely =
+            most(tiles, int64_t(least(product.rows, groups.experts)) / 2 * product.n_tiles);
+        product.eager = !product.weight_gradient && product.run_steps < CLAIM_STEPS &&
+                        likely > 4 * TILE_SLOTS * most_clusters;
         product.fault = device_of(launch).fault;
         most_tiles += tiles * (groups.offsets ? groups.experts + 2 : 1);
     }
@@ -132,11 +133,12 @@ moe_status enqueue_chain(const moe_launch *launch, Chain &chain, int32_t dtype, 
     const int m_width = product.weight_gradient ? product.m_width : product.rows;
     const int size = m_width * product.n_width,
               columns = product.transpose ? m_width : product.n_width;
-    product.wide = {moe_address(launch->scratch), columns, MOE_F32};
-    product.wide_stride = size;
-    product.wide_quads = columns % QUAD == 0;
-    product.accumulate = false;
-    const moe_status status = enqueue_tiles(launch, chain, dtype, groups);
+    MapMaker maps(launch);
+    set_c(product, maps,
+          moe_matrices(launch->scratch, MOE_F32, product.runs, size / columns, columns), false);
+    moe_status status = maps.finish(launch->error);
+    if (status == MOE_OK)
+        status = enqueue_tiles(launch, chain, dtype, groups);
     if (status != MOE_OK)
         return status;
     return enqueue(launch, add_runs, ceil_div(size, THREADS), THREADS, 0, c,

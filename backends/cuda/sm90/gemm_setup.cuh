@@ -69,15 +69,18 @@ inline int64_t schedule_bytes(const moe_tensor &offsets, int64_t bands) {
     return moe_present(&offsets) ? int64_t(sizeof(Schedule) + bands * sizeof(Band)) : 0;
 }
 
-/* `stack` is C, or its transpose, with contiguous rows. */
-inline void set_wide(Product &product, const moe_tensor &stack, bool accumulate) {
-    const bool rounds = stack.dtype != MOE_F32 && !accumulate && product.runs == 1;
-    product.output = rounds ? UNALIGNED : WIDE;
-    product.wide = {data_of(stack), stack.stride[stack.rank - 2], stack.dtype};
-    product.wide_stride = stack.rank == 3 ? stack.stride[0] : 0;
-    product.wide_quads =
-        rows_aligned(stack, VECTOR_BYTES) && stack.shape[stack.rank - 1] % QUAD == 0;
+/* `c` is C, or its transpose, with contiguous rows. If k is cut into runs, enqueue_chain sends
+ * those elsewhere first. */
+inline void set_c(Product &product, MapMaker &maps, const moe_tensor &c, bool accumulate) {
+    const bool rounds = is_16_bit(c) && !accumulate && product.runs == 1;
+    product.wide = {data_of(c), c.stride[c.rank - 2], c.dtype};
+    product.wide_stride = c.rank == 3 ? c.stride[0] : 0;
+    product.wide_quads = rows_aligned(c, VECTOR_BYTES) && c.shape[c.rank - 1] % QUAD == 0;
     product.accumulate = accumulate;
+    product.stores = rounds ? chunked(c) : c.dtype == MOE_F32 && product.wide_quads && mappable(c);
+    product.output = !rounds ? WIDE : product.stores ? STORE : UNALIGNED;
+    if (product.stores)
+        product.c_maps[0] = c.rank == 3 ? maps.stack(c) : maps.ragged(c);
 }
 
 #endif

@@ -129,17 +129,27 @@ struct Team {
     }
 
     /* Boxes `first` and the next, unrounded. */
-    template <int BOXES>
+    template <int BOXES, bool TRANSPOSE>
     DEVICE void stage_wide(const Sums<BOXES> &sums, int first) const {
-        const int thread = opaque(threadIdx.x % TEAM_THREADS);
-        const int m = thread / WARP * 16 + thread % WARP / 4, n = thread % 4 * 2;
-        float *c = reinterpret_cast<float *>(&shared.c[team]);
+        const uint32_t thread = opaque(threadIdx.x % TEAM_THREADS);
+        const uint32_t m = thread / WARP * 16 + thread % WARP / 4, n = thread % 4 * 2;
+        char *c = shared.c[team][0].bytes;
 #pragma unroll
         for (int chunk = 0; chunk < least(BOXES - first, WIDE_BOXES) * BOX_CHUNKS; chunk++) {
-            const float *s = &sums[first * BOX_SUMS + 4 * chunk];
-            const int run = chunk * CHUNK / WARP * WARP, column = chunk * CHUNK % WARP + n;
-            *reinterpret_cast<float2 *>(c + run + wide_place(m, column)) = {s[0], s[1]};
-            *reinterpret_cast<float2 *>(c + run + wide_place(m + 8, column)) = {s[2], s[3]};
+#pragma unroll
+            for (int down = 0; down < 2; down++) {
+                const float *s = &sums[first * BOX_SUMS + 4 * chunk + 2 * down];
+                /* Eight lines further, or a box further along them, the swizzle is the same. */
+                if constexpr (TRANSPOSE) {
+                    char *lines = c + wide_offset(chunk * CHUNK, 0);
+                    *reinterpret_cast<float *>(lines + wide_offset(n, m + 8 * down)) = s[0];
+                    *reinterpret_cast<float *>(lines + wide_offset(n + 1, m + 8 * down)) = s[1];
+                } else {
+                    const int at = chunk * CHUNK % BOX_FLOATS;
+                    char *box = c + wide_offset(8 * down, chunk * CHUNK - at);
+                    *reinterpret_cast<float2 *>(box + wide_offset(m, at + n)) = {s[0], s[1]};
+                }
+            }
         }
     }
 
@@ -157,17 +167,13 @@ struct Team {
         shared.staged[team].arrive_as_warp();
     }
 
-    template <int BOXES>
+    template <int BOXES, bool TRANSPOSE>
     DEVICE void finish(const Sums<BOXES> &sums) {
-        if (product.output == WIDE) {
+        if (product.output != WIDE)
+            return hand_over([&] { stage<BOXES, TRANSPOSE>(sums); });
 #pragma unroll
-            for (int box = 0; box < BOXES; box += WIDE_BOXES)
-                hand_over([&] { stage_wide<BOXES>(sums, box); });
-        } else if (WEIGHT_GRADIENT && product.transpose) {
-            hand_over([&] { stage<BOXES, true>(sums); });
-        } else {
-            hand_over([&] { stage<BOXES, false>(sums); });
-        }
+        for (int box = 0; box < BOXES; box += WIDE_BOXES)
+            hand_over([&] { stage_wide<BOXES, TRANSPOSE>(sums, box); });
     }
 
     template <int BOXES>
@@ -183,7 +189,10 @@ struct Team {
         if (biased)
             add_bias(sums, bias);
 
-        finish<BOXES>(sums);
+        if (WEIGHT_GRADIENT && product.transpose)
+            finish<BOXES, true>(sums);
+        else
+            finish<BOXES, false>(sums);
     }
 
     DEVICE void operator()(const Tile &tile) {

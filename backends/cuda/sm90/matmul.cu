@@ -89,11 +89,7 @@ int64_t accepts_matmul(void *device, const moe_op *op) {
 
 Product product_of(const void *device, MapMaker &maps, const moe_matmul_args &args) {
     Product product = operands(device, args).describe(device, maps);
-    product.stores = is_16_bit(args.out) && chunked(args.out);
-    if (product.stores)
-        product.c_maps[0] = maps.ragged(args.out);
-    else
-        set_wide(product, args.out, false);
+    set_c(product, maps, args.out, false);
     return product;
 }
 

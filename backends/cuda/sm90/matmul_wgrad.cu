@@ -68,12 +68,7 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
     set_a(product, maps, gradient.a, gradient.index);
     product.b_map = maps.ragged(gradient.b);
     product.transpose = gradient.c.stride[2] != 1;
-    product.stores =
-        product.runs == 1 && stored.dtype != MOE_F32 && !args.accumulate && chunked(stored);
-    if (product.stores)
-        product.c_maps[0] = maps.stack(stored);
-    else
-        set_wide(product, stored, args.accumulate);
+    set_c(product, maps, stored, args.accumulate);
     if (launch->rider) {
         const auto &combine = args_of<moe_combine_args>(launch->rider);
         chain.rider = combine_of<uint16_t>(combine, device_of(launch));

@@ -131,6 +131,9 @@ struct Product {
         return ((tile.first_box + box) >> paired) * BOX;
     }
 
+    /* Whether C is a matrix for each expert or run, and not one of rows that may end anywhere. */
+    __host__ __device__ bool stacked() const { return weight_gradient || runs > 1; }
+
     DEVICE int half(int box) const { return box & int(paired); }
 };
 

@@ -196,7 +196,15 @@ DEVICE void store_box(const CUtensorMap &map, int4 at, uint32_t from) {
         : "memory");
 }
 
-/* Waits until this thread's store_box calls have read their shared memory. */
+/* Adds f32 to what is there. */
+DEVICE void add_box(const CUtensorMap &map, int4 at, uint32_t from) {
+    asm volatile("cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group "
+                 "[%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
+                 "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from)
+                 : "memory");
+}
+
+/* Waits until this thread's store_box and add_box calls have read their shared memory. */
 DEVICE void await_box_reads() {
     asm volatile("cp.async.bulk.commit_group;\n\tcp.async.bulk.wait_group.read 0;" ::: "memory");
 }

@@ -1,4 +1,4 @@
-/* Describes tensors of 16-bit elements to the copy engine, which moves them in boxes. */
+/* Describes tensors to the copy engine, which moves them in boxes. */
 #ifndef MOE_SM90_TENSOR_MAP_CUH
 #define MOE_SM90_TENSOR_MAP_CUH
 
@@ -14,16 +14,20 @@ inline moe_tensor as_stored(const moe_tensor &weight) {
     return weight.stride[2] == 1 ? weight : moe_transposed(weight);
 }
 
+inline uint64_t bytes_along(const moe_tensor &tensor, int axis) {
+    return uint64_t(tensor.stride[axis]) * moe_dtype_bytes(tensor.dtype);
+}
+
 /* Whether the copy engine can reach a tensor with contiguous rows. An absent one needs nothing. */
 inline bool mappable(const moe_tensor &tensor) {
-    constexpr int64_t STRIDE_LIMIT = WRAPPING_STRIDE / ELEMENT_BYTES;
     for (int axis = 0; axis + 1 < tensor.rank; axis++)
-        if (tensor.stride[axis] == 0 || tensor.stride[axis] >= STRIDE_LIMIT)
+        if (tensor.stride[axis] == 0 || bytes_along(tensor, axis) >= WRAPPING_STRIDE)
             return false;
     return rows_aligned(tensor, VECTOR_BYTES);
 }
 
-/* A row of a box is swizzled as a whole, and has BOX elements or half as many. */
+/* A row of a box is swizzled as a whole, and has BOX elements or half as many. A box of f32 has
+ * the same bytes. */
 struct BoxShape {
     uint32_t columns = BOX, rows = BOX, layers = 1;
 };
@@ -39,8 +43,7 @@ class MapMaker {
 
     /* [experts, rows, columns] */
     CUtensorMap stack(const moe_tensor &tensor, BoxShape box = {}) {
-        const uint64_t row = tensor.stride[1] * ELEMENT_BYTES,
-                       expert = tensor.stride[0] * ELEMENT_BYTES;
+        const uint64_t row = bytes_along(tensor, 1), expert = bytes_along(tensor, 0);
         return encode(
             tensor,
             {uint64_t(tensor.shape[2]), uint64_t(tensor.shape[1]), uint64_t(tensor.shape[0]), 1},
@@ -50,18 +53,18 @@ class MapMaker {
     /* [experts, rows / 2, 2, columns]: each row of the first half with its like in the second, or
      * else each even row with the next. A box has this many pairs. */
     CUtensorMap paired(const moe_tensor &tensor, bool by_halves, uint32_t box_pairs) {
-        const uint64_t row = tensor.stride[1] * ELEMENT_BYTES, pairs = tensor.shape[1] / 2;
-        return encode(tensor, {uint64_t(tensor.shape[2]), 2, pairs, uint64_t(tensor.shape[0])},
-                      {by_halves ? pairs * row : row, by_halves ? row : 2 * row,
-                       uint64_t(tensor.stride[0]) * ELEMENT_BYTES},
-                      {BOX, 2, box_pairs});
+        const uint64_t row = bytes_along(tensor, 1), pairs = tensor.shape[1] / 2;
+        return encode(
+            tensor, {uint64_t(tensor.shape[2]), 2, pairs, uint64_t(tensor.shape[0])},
+            {by_halves ? pairs * row : row, by_halves ? row : 2 * row, bytes_along(tensor, 0)},
+            {BOX, 2, box_pairs});
     }
 
     /* [rows, columns], with boxes that may end at any row. Two axes walk the rows with the same
      * stride: a box is clipped at the end of the first, and the second slides that end over the
      * matrix. The last axis steps back over the length of the first, modulo 2^64. */
     CUtensorMap ragged(const moe_tensor &tensor) {
-        const uint64_t row = tensor.stride[0] * ELEMENT_BYTES;
+        const uint64_t row = bytes_along(tensor, 0);
         return encode(tensor,
                       {uint64_t(tensor.shape[1]), RAGGED_SPAN, uint64_t(tensor.shape[0]) + 1,
                        RAGGED_SPAN + 1},
@@ -79,15 +82,17 @@ class MapMaker {
                                              cudaEnableDefault);
             return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
         }();
-        const cuuint32_t box[] = {shape.columns, shape.rows, shape.layers, 1},
-                         steps[] = {1, 1, 1, 1};
+        const bool wide = !is_16_bit(tensor);
+        const cuuint32_t box[] = {shape.columns >> wide, shape.rows, shape.layers, 1};
+        const cuuint32_t steps[] = {1, 1, 1, 1};
         const auto swizzle =
             shape.columns == BOX ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
         CUtensorMap map = {};
         if (call.status == cudaSuccess &&
-            encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data_of(tensor), lengths, strides,
-                         box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            encode_tiled(&map,
+                         wide ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
+                         data_of(tensor), lengths, strides, box, steps,
+                         CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS)
             call.status = cudaErrorInvalidValue;
         return map;

@@ -9,73 +9,88 @@
 constexpr int WIDE_BOXES = TILE_BOXES / 2;
 constexpr int QUAD = 4;
 
-/* Swizzled to spread rows and columns alike over the banks. Pairs along n stay together. */
-DEVICE int wide_place(int m, int n) {
-    return m * WIDE_BOXES * BOX + (n ^ (m & 3) << 3 ^ m >> 2 << 1);
+/* A box holds 64 lines of this many sums, along C's contiguous axis. */
+constexpr int BOX_FLOATS = BOX_ROW_BYTES / sizeof(float);
+
+/* Where a sum lies in a round, which is 64 lines of 128 or, transposed, 128 lines of 64. */
+DEVICE uint32_t wide_offset(uint32_t line, uint32_t at) {
+    return (at / BOX_FLOATS + line / BOX * WIDE_BOXES) * BOX_BYTES +
+           box_offset(line % BOX, at % BOX_FLOATS / QUAD) + at % QUAD * sizeof(float);
 }
 
 /* One team's sums in the boxes from `box` on, seen as lines along C's contiguous axis. */
 struct WideRound {
     const Product &product;
-    const float *sums;
-    int64_t first; /* element */
+    const Box *boxes;
+    int matrix;    /* the expert, or the run */
+    int top, left; /* within it: the first line, and the first element of each */
     int lines, length;
     bool adds_nothing;
 
-    DEVICE WideRound(const Product &product, const Shared &shared, const Tile &tile, int team,
-                     int box)
-        : product(product), sums(reinterpret_cast<const float *>(&shared.c[team])),
+    DEVICE WideRound(const Product &product, const Box *boxes, const Tile &tile, Part part, int box)
+        : product(product), boxes(boxes), matrix(product.weight_gradient ? tile.expert : tile.m),
           adds_nothing(product.accumulate && tile.begin == tile.end) {
-        const Part part = tile.part(team);
         const int column = product.column(tile, box);
         const int columns =
             least(product.n_width - column, least(tile.boxes - box, WIDE_BOXES) * BOX);
+        top = product.transpose ? column : part.first;
+        left = product.transpose ? part.first : column;
         lines = product.transpose ? columns : part.count;
         length = product.transpose ? part.count : columns;
-        first = (product.weight_gradient ? tile.expert : tile.m) * product.wide_stride +
-                (product.transpose ? column * product.wide.stride + part.first
-                                   : part.first * product.wide.stride + column);
+    }
+
+    /* One thread hands f32 to the copy engine, which can also add to what is there. Each element
+     * gets one addition, so the result repeats. */
+    DEVICE void store_boxes() const {
+        const Box *box = boxes;
+        fence_async_proxy();
+        for (int number = 0; number < lines; number += BOX, box += WIDE_BOXES) {
+            for (int at = 0; at < length; at += BOX_FLOATS) {
+                const int4 place = product.stacked() ? stack_box(left + at, top + number, matrix)
+                                                     : ragged_box(left + at, top, lines);
+                const uint32_t from = shared_address(box + at / BOX_FLOATS);
+                product.accumulate ? add_box(product.c_maps[0], place, from)
+                                   : store_box(product.c_maps[0], place, from);
+            }
+        }
+        await_box_reads();
+    }
+
+    template <class Sums>
+    DEVICE Sums staged(int line, int at) const {
+        return *reinterpret_cast<const Sums *>(boxes->bytes + wide_offset(line, at));
     }
 
     template <class Element>
     DEVICE Element *line(int number) const {
-        return static_cast<Element *>(product.wide.data) + first + number * product.wide.stride;
+        return static_cast<Element *>(product.wide.data) + matrix * product.wide_stride +
+               (top + number) * product.wide.stride + left;
     }
 
-    DEVICE float4 quad(int line, int at) const {
-        if (product.transpose)
-            return {sums[wide_place(at, line)], sums[wide_place(at + 1, line)],
-                    sums[wide_place(at + 2, line)], sums[wide_place(at + 3, line)]};
-        const float2 low = *reinterpret_cast<const float2 *>(sums + wide_place(line, at));
-        const float2 high = *reinterpret_cast<const float2 *>(sums + wide_place(line, at + 2));
-        return {low.x, low.y, high.x, high.y};
-    }
-
-    /* Stores each of this thread's quads, as update(what was there, the sums). */
-    template <class Element, class Words, class Update>
-    DEVICE void store_quads(Update update) const {
+    /* Adds to 16-bit elements, four at a time. */
+    template <class T>
+    DEVICE void add_quads() const {
         constexpr int AT_ONCE = 16; /* loads in flight */
         const int line_quads = (product.transpose ? BOX : WIDE_BOXES * BOX) / QUAD;
         const int step = product.transpose ? 2 * EPILOGUE_WARPS : EPILOGUE_WARPS;
         const int at = (epilogue_thread() & (line_quads - 1)) * QUAD;
-        const auto words = [&](int number) {
-            return reinterpret_cast<Words *>(line<Element>(number) + at);
-        };
-#pragma unroll 1
-        for (int top = epilogue_thread() * step / EPILOGUE_THREADS; at < length && top < lines;
-             top += AT_ONCE * step) {
-            Words old[AT_ONCE] = {};
-            if (product.accumulate) {
+        const int first = epilogue_thread() * step / EPILOGUE_THREADS;
+        if (at >= length)
+            return;
+        const Rows<uint2> to = {reinterpret_cast<uint2 *>(line<T>(first) + at),
+                                product.wide.stride / QUAD * step};
+        uint2 old[AT_ONCE] = {};
 #pragma unroll
-                for (int i = 0; i < AT_ONCE; i++)
-                    old[i] = *words(least(top + i * step, lines - 1));
-            }
+        for (int i = 0; i < AT_ONCE; i++)
+            if (first + i * step < lines)
+                old[i] = *to[i];
 #pragma unroll
-            for (int i = 0; i < AT_ONCE; i++) {
-                const Words updated = update(old[i], quad(top + i * step, at));
-                if (top + i * step < lines)
-                    *words(top + i * step) = updated;
-            }
+        for (int i = 0; i < AT_ONCE; i++) {
+            const float4 four = staged<float4>(first + i * step, at);
+            const float2 low = unpack_pair<T>(old[i].x), high = unpack_pair<T>(old[i].y);
+            if (first + i * step < lines)
+                *to[i] = {pack_pair<T>(low.x + four.x, low.y + four.y),
+                          pack_pair<T>(high.x + four.z, high.y + four.w)};
         }
     }
 
@@ -85,18 +100,17 @@ struct WideRound {
         constexpr int AT_ONCE = 16; /* loads in flight */
         const int at = epilogue_thread();
 #pragma unroll 1
-        for (int top = 0; at < length && top < lines; top += AT_ONCE) {
-            const Rows<Element> to = {line<Element>(top) + at, product.wide.stride};
+        for (int first = 0; at < length && first < lines; first += AT_ONCE) {
+            const Rows<Element> to = {line<Element>(first) + at, product.wide.stride};
             Element old[AT_ONCE] = {};
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++)
-                if (product.accumulate && top + i < lines)
+                if (product.accumulate && first + i < lines)
                     old[i] = *to[i];
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) {
-                const float sum =
-                    sums[product.transpose ? wide_place(at, top + i) : wide_place(top + i, at)];
-                if (top + i < lines)
+                const float sum = staged<float>(first + i, at);
+                if (first + i < lines)
                     *to[i] = from_float<Element>(to_float(old[i]) + sum);
             }
         }
@@ -106,18 +120,13 @@ struct WideRound {
     DEVICE void store() const {
         if (adds_nothing)
             return;
-        if (!product.wide_quads) {
-            product.wide.dtype == MOE_F32 ? store_elements<float>() : store_elements<T>();
-        } else if (product.wide.dtype != MOE_F32) {
-            store_quads<T, uint2>([](uint2 old, float4 four) {
-                const float2 low = unpack_pair<T>(old.x), high = unpack_pair<T>(old.y);
-                return uint2{pack_pair<T>(low.x + four.x, low.y + four.y),
-                             pack_pair<T>(high.x + four.z, high.y + four.w)};
-            });
+        if (product.stores) {
+            if (epilogue_thread() == 0)
+                store_boxes();
+        } else if (product.wide.dtype == MOE_F32) {
+            store_elements<float>();
         } else {
-            store_quads<float, float4>([](float4 old, float4 four) {
-                return float4{old.x + four.x, old.y + four.y, old.z + four.z, old.w + four.w};
-            });
+            product.wide_quads ? add_quads<T>() : store_elements<T>();
         }
     }
 };
