@@ -188,10 +188,22 @@ static bool takes_graphs(cudaStream_t stream) {
            capture == cudaStreamCaptureStatusNone && cuda_is_current(stream);
 }
 
+/* Making or dropping a graph must not upset a capture that is under way on another stream. */
+static cudaError_t launch_beside_captures(const gpu_device *device, cudaStream_t stream) {
+    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    gpu_call call = {.status = cudaThreadExchangeStreamCaptureMode(&mode)};
+    if (call.status != cudaSuccess)
+        return call.status;
+    call.status = launch_as_graph(device, stream);
+    const cudaError_t restored = cudaThreadExchangeStreamCaptureMode(&mode);
+    ATTEMPT(call, restored);
+    return call.status;
+}
+
 static cudaError_t launch_held(const gpu_device *device, cudaStream_t stream) {
     gpu_call call = {.status = cudaSuccess};
     if (held.count >= FEWEST_IN_GRAPH && takes_graphs(stream))
-        call.status = launch_as_graph(device, stream);
+        call.status = launch_beside_captures(device, stream);
     else
         for (int i = 0; i < held.count; i++)
             ATTEMPT(call, launch_alone(device, stream, &held.launches[i]));

@@ -39,7 +39,8 @@ typedef struct moe_kernel {
     uint32_t args_size; /* sizeof the struct it was built with; core skips it for newer options */
     /* The scratch bytes that the call needs, or MOE_DECLINE. It is pure and reads no tensor. */
     int64_t (*accepts)(void *device, const moe_op *op);
-    /* Enqueues the call, without allocating, waiting or compiling. Threads may call it at once. */
+    /* Enqueues the call, with no tensor allocated, no wait and no compiling. Threads may call it at
+     * once. */
     moe_status (*run)(const moe_launch *launch, const moe_op *op);
 } moe_kernel;
 

@@ -103,6 +103,29 @@ def test_two_threads_on_two_streams(device, tokens):
             assert (outs == out).all()
 
 
+def test_a_first_eager_call_while_another_thread_captures(device):
+    x, *parameters = frozen_layer(2000)
+    expected, stream = moe.layer(x, *parameters, TOP_K)[0], torch.cuda.Stream()
+    with torch.cuda.stream(stream):  # Fill its pools, as torch may not allocate beside a capture.
+        [torch.empty(size, dtype=torch.uint8) for size in (1 << 19, 1 << 28)]
+
+    def on_the_side():
+        with torch.cuda.stream(stream):
+            return moe.layer(x, *parameters, TOP_K)[0]
+
+    graph = torch.cuda.CUDAGraph()
+    with ThreadPoolExecutor(1) as pool, torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        captured = moe.layer(x, *parameters, TOP_K)[0]
+        eager = pool.submit(on_the_side).result()
+        graph.capture_end()
+    graph.replay()
+    torch.cuda.synchronize()
+    assert torch.equal(eager, expected)
+    assert torch.equal(captured, expected)
+
+
 def test_tensors_on_a_gpu_that_is_not_the_current_one(device):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
