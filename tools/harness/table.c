@@ -103,6 +103,8 @@ const family small_families[] = {
          "|counts=0,0,0 T=3|counts=3,0,70,1|counts=5,9 lead=2 align=4|T=21 -offsets}"},
     {32, PRODUCT HALVES " H={8|64|72} I={8|64|72}" ALIGNED_LAYOUT " K=1 {counts=1,0,66|counts=130,7"
          "|counts=9,20,3 T=40|T=21 -offsets}"},
+    {6, "matmul" LAYOUTS FLOATS " H={9|67} I={9|66} K=1 counts=2,0,33 shift={1|3} {|values=nan}"},
+    {3, "matmul_wgrad" LAYOUTS HALVES " H=67 I=33 K=1 counts=2,0,3 +x_index +g_index {|bad=index}"},
     {16, PRODUCT FLOATS " H={5|72} I=24 K=1 counts=9,20,3 {values=nan|bad=offsets|bad=order}"},
     {6, "{matmul|matmul_wgrad +g_index|matmul_act} dtype={bf16|f32} H=72 I=24 bad=index"},
     {3, "matmul_wgrad" FLOATS " -dw -x -x_index +dbias {|+scale} {|+g_index} I={7|72}" SUMS},
@@ -120,6 +122,8 @@ const family small_families[] = {
     {16, LAYER FLOATS " T={1|2|9} {" ODD_WIDTHS "|H=64 I=64} E={3|8} {|" INFERENCES "} {||L=2}"},
     {8, LAYER_GRAD FLOATS " T={1|9} {" ODD_WIDTHS "|H=64 I=64} E={3|8} {||L=2}"},
     {6, "{layer|layer" INFERENCE "|layer_grad} dtype={bf16|f32} T=9 H=64 I=32 E=8 values=nan"},
+    {10, "{experts|layer}" FUSED_DECODE " {H=136 I=40|H=24 I=136} {T=1 E=8|T=3 E=5 L=3|T=20 E=4"
+         "|T=70 E=3 routing=hot} K=2"},
     {2, "layer replay=1 T=9 H=64 I=32 E=8 renormalize=1 unrouted=20 {|-h -maps}"},
     {19, "{route|route_grad|plan|plan_chunks|gather|combine|combine_wgrad|matmul|matmul_wgrad|act"
          "|act_grad|matmul_act|matmul_act_grad|router|router_grad|experts|experts_grad|layer"
@@ -145,6 +149,7 @@ const family large_families[] = {
     {32, PRODUCT HALVES " {H=133 I=67|H=65 I=131|H=258 I=64|H=72 I=263|H=7 I=140}" ODD_LAYOUT
          TILE_GROUPS " {|||values=nan}"},
     {24, "{" MATMUL "|" WGRAD "} dtype=f32 H={12|36|64|132} I={6|20|33|100} {||shift=1}" TILE_GROUPS},
+    {6, WGRAD FLOATS " H={7|72} I={9|40} K=1 counts={4300,0,2100|600,2} {|shift=1}"},
     {12, MATMUL FLOATS " H={520|1027} I={7|72} K=1 {counts=3,0,40|counts=5,9 lead=2 T=20|T=1 -offsets}"
          " {|shift=1}"},
     {12, "{" MATMUL "|" WGRAD "}" HALVES " -offsets K=1 {T=1|T=130|T=700|T=5000 H=72 I=40}"
@@ -171,9 +176,9 @@ const family large_families[] = {
     {8, "{experts|layer}" FUSED_DECODE DECODE_WIDTHS " T={17|32} {E=2 K=2|E=20 K=16 L=9}"},
     /* Each of wgmma's widths and then several passes, the most slots, and the most local experts. */
     {18, "experts" FUSED_DECODE " {H=136 I=40|H=24 I=264|H=520 I=8} {counts=8,9,16,17,32,33,64 K=3"
-         "|counts=65,0,129,200 K=2|T=256 E=9 K=8|T=64 E=1024 K=32|T=257 E=2 K=1|T=2 E=1025 K=2}"},
+         "|counts=65,0,129,200,0,1,0 K=2|T=256 E=33 K=8|T=64 E=1024 K=32|T=257 E=2 K=1|T=2 E=1025 K=2}"},
     {16, "layer" FUSED_DECODE " {H=136 I=40|H=1160 I=8}" SCORES " {T=8 E=33 K=8|T=9 E=300 K=3"
-         "|T=130 E=3 K=2|T=256 E=70 K=8 routing=skewed|T=8 E=4096 K=2 L=7|T=1 E=4097 K=2 L=7"
+         "|T=130 E=5 K=2 routing=hot|T=130 E=3 K=2|T=256 E=70 K=8 routing=skewed|T=8 E=4096 K=2 L=7|T=1 E=4097 K=2 L=7"
          "|T=250" GROUPS "} {|-ids -weights -logits}"},
     /* More tickets than blocks, in tiles whose width is no multiple of 8. */
     {6, "layer" FUSED_DECODE " {T=1 H=264 I=1440 E=6 K=4|T=2 H=2880 I=136 E=4 K=2}"},

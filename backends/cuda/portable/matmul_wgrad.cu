@@ -20,6 +20,10 @@ using Args = moe_matmul_wgrad_args;
 /* A shorter run would spend more on its partials than on its product. */
 constexpr int SHORTEST_RUN = 256;
 
+/* In f32 a run this long pays little for its partials, so runs are cut to fill the device several
+ * times, which leaves less of it idle while the last ones finish. */
+constexpr int CHEAP_F32_RUN = 512, F32_ROUNDS = 4;
+
 struct Factor {
     Matrices rows;
     const int32_t *index;
@@ -61,9 +65,13 @@ Division divide(const gpu_device &device, const Args &args) {
     const int64_t row_tiles = ceil_div(dw.shape[1], TILE),
                   column_tiles = ceil_div(dw.shape[2], TILE);
     const int64_t tiles = row_tiles * column_tiles, experts = dw.shape[0], rows = row_count(args);
-    const int64_t wanted_runs = most(2 * device.processors / tiles, 1);
-    const int64_t length = most(ceil_div(rows, wanted_runs), SHORTEST_RUN);
-    const bool split = experts * tiles < device.processors && rows > experts * length;
+    const int64_t places = MATRIX_BLOCKS * device.processors;
+    /* The runs are all at work at once, though each expert ends in a short one. */
+    int64_t length = ceil_div(rows, most(places / tiles - (experts - 1), 1));
+    if (args.g.dtype == MOE_F32)
+        length = least(length, most(ceil_div(rows * tiles, F32_ROUNDS * places), CHEAP_F32_RUN));
+    length = most(length, SHORTEST_RUN);
+    const bool split = rows > experts * length;
     const Runs runs = runs_of(args.offsets, rows, int(length), false);
     return {runs, split, split ? runs.limit : int(experts), int(row_tiles), int(column_tiles)};
 }

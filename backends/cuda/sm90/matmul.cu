@@ -18,6 +18,12 @@ struct RowProduct {
                in_pairs(bias);
     }
 
+    /* The epilogues for f32 sums and for the activation's gradient take as long over a small tile
+     * as over a whole one. Given many such tiles, the portable kernels are faster. */
+    bool has_small_tiles(const void *device) const {
+        return w.shape[1] <= 2 * BOX && w.shape[2] <= 4 * BOX && bands() > 4 * clusters_of(device);
+    }
+
     int64_t bands() const { return rows / TILE_M + experts() + 2; }
 
     int64_t scratch_bytes() const {
@@ -84,7 +90,9 @@ RowProduct operands(const void *device, const moe_matmul_args &args) {
 int64_t accepts_matmul(void *device, const moe_op *op) {
     const auto &args = args_of<moe_matmul_args>(op);
     const RowProduct rows = operands(device, args);
-    return rows.acceptable(device) ? rows.scratch_bytes() : MOE_DECLINE;
+    if (!rows.acceptable(device) || (args.out.dtype == MOE_F32 && rows.has_small_tiles(device)))
+        return MOE_DECLINE;
+    return rows.scratch_bytes();
 }
 
 Product product_of(const void *device, MapMaker &maps, const moe_matmul_args &args) {
@@ -155,8 +163,8 @@ RowProduct operands(const moe_matmul_act_grad_args &args) {
 int64_t accepts_matmul_act_grad(void *device, const moe_op *op) {
     const auto &args = args_of<moe_matmul_act_grad_args>(op);
     const RowProduct rows = operands(args);
-    if (!rows.acceptable(device) || args.w.shape[1] % CHUNK || !chunked(args.h) ||
-        !chunked(args.dh) || !chunked(args.scaled_a))
+    if (!rows.acceptable(device) || rows.has_small_tiles(device) || args.w.shape[1] % CHUNK ||
+        !chunked(args.h) || !chunked(args.dh) || !chunked(args.scaled_a))
         return MOE_DECLINE;
     return rows.scratch_bytes() +
            rows.cut(device).n_tiles * moe_elements(&args.dscale) * int64_t(sizeof(float));

@@ -1,5 +1,6 @@
 /* The GEMM for inputs that its loads cannot address, on padded copies of them. */
 #include "gemm_setup.cuh"
+#include "portable/kernels.h"
 #include "portable/products/padding.cuh"
 
 namespace {
@@ -27,15 +28,17 @@ void pad_backward(moe_matmul_act_grad_args &args, Padding &padding) {
     pad_weight(args.w, args.g, args.index, padding);
 }
 
-/* Only A can be gathered, and if that is dw's contiguous axis, an unaligned dw is stored in short
- * lines, at a third of the speed. So where dw is the larger, that factor is gathered beforehand. */
+/* Only one factor can be gathered, as A. If it runs along the rows of an unaligned dw, those are
+ * stored in short lines, at half the speed, which matters where dw is the larger. */
 void pad_factors(moe_matmul_wgrad_args &args, Padding &padding) {
-    if (moe_present(&args.dw) && !chunked(as_stored(args.dw))) {
-        moe_tensor &factor = args.dw.stride[2] != 1 ? args.g : args.x;
-        moe_tensor &index = args.dw.stride[2] != 1 ? args.g_index : args.x_index;
-        if (moe_present(&index) && 4 * index.shape[0] * factor.shape[1] < moe_elements(&args.dw))
-            padding.gather(factor, index);
-    }
+    const bool transposed = args.dw.stride[2] != 1;
+    moe_tensor &factor = transposed ? args.g : args.x;
+    moe_tensor &index = transposed ? args.g_index : args.x_index;
+    const bool both = moe_present(&args.g_index) && moe_present(&args.x_index);
+    if (moe_present(&args.dw) && moe_present(&index) &&
+        (both || (!chunked(as_stored(args.dw)) &&
+                  4 * index.shape[0] * factor.shape[1] < moe_elements(&args.dw))))
+        padding.gather(factor, index);
     pad_rows(args.g, args.g_index, padding);
     pad_rows(args.x, args.x_index, padding);
 }
@@ -55,6 +58,31 @@ constexpr moe_kernel padded() {
     return Padded<Args, PAD, accepts<GEMM>, run<GEMM>>::named("sm90.padded");
 }
 
+/* The GEMM gives no dbias, so the portable kernel follows it, in the same scratch. */
+struct WeightAndBias {
+    using Args = moe_matmul_wgrad_args;
+    static constexpr moe_kernel WEIGHT = padded<sm90_matmul_wgrad, Args, pad_factors>();
+    Args weight, bias;
+
+    explicit WeightAndBias(const moe_op *op) : weight(args_of<Args>(op)), bias(weight) {
+        weight.dbias = bias.dw = {};
+    }
+
+    static int64_t accepts(void *device, const moe_op *op) {
+        const WeightAndBias call(op);
+        const int64_t bytes = WEIGHT.accepts(device, &call.weight.op);
+        return bytes == MOE_DECLINE
+                   ? bytes
+                   : most(bytes, portable_matmul_wgrad_bias.accepts(device, &call.bias.op));
+    }
+
+    static moe_status run(const moe_launch *launch, const moe_op *op) {
+        const WeightAndBias call(op);
+        const moe_status status = WEIGHT.run(launch, &call.weight.op);
+        return status != MOE_OK ? status : portable_matmul_wgrad_bias.run(launch, &call.bias.op);
+    }
+};
+
 } // namespace
 
 const moe_kernel sm90_matmul_padded = padded<sm90_matmul, moe_matmul_args, pad_forward>();
@@ -62,5 +90,5 @@ const moe_kernel sm90_matmul_act_padded =
     padded<sm90_matmul_act, moe_matmul_act_args, pad_forward>();
 const moe_kernel sm90_matmul_act_grad_padded =
     padded<sm90_matmul_act_grad, moe_matmul_act_grad_args, pad_backward>();
-const moe_kernel sm90_matmul_wgrad_padded =
-    padded<sm90_matmul_wgrad, moe_matmul_wgrad_args, pad_factors>();
+const moe_kernel sm90_matmul_wgrad_padded = {"sm90.padded", sizeof(moe_matmul_wgrad_args),
+                                             WeightAndBias::accepts, WeightAndBias::run};
