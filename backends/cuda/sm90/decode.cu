@@ -5,16 +5,16 @@
 
 namespace {
 
-/* Past BOX tokens an expert may need its weights more than once, and many rows crowd L2. With more
- * multiply-adds than this, that costs more than the GEMM's launches do. */
+/* Past BOX tokens an expert may need its weights more than once, and many rows crowd L2. The GEMM
+ * then wins with more multiply-adds than this, or with over BOX rows an expert on average. */
 constexpr int64_t MOST_ARITHMETIC = int64_t(16) << 30;
 constexpr int MOST_TOKENS = 256;
 constexpr int MOST_WIDTH = 1 << 20; /* keeps the counters within 32 bits */
 
-/* This much on its way to each block fills memory's pipe. More would only queue, and hold up the
- * counters and the inputs. */
-constexpr int FLYING_BYTES = 48 << 10;
-constexpr int TICKET_STAGES = 4; /* at least, so that tickets are not a bottleneck */
+/* The columns of a stage that are on their way to each block. The usual 48 KB fill memory's pipe.
+ * More would only queue, and hold up the counters and the inputs. */
+constexpr int FEW_FLYING = 2 * BOX, USUAL_FLYING = 3 * BOX, MANY_FLYING = 4 * BOX;
+constexpr int TICKET_STAGES = 2; /* at least, so that tickets are not a bottleneck */
 constexpr int NARROWEST_TILE = 16;
 
 /* Hands out scratch, or with no base only counts it. */
@@ -62,11 +62,13 @@ bool fits(const gpu_device &device, const Args &args) {
         slots > MOST_SLOTS || !streamable(w1) || !streamable(w2))
         return false;
     const int64_t arithmetic = slots * (w1.shape[1] + w2.shape[2]) * w2.shape[1];
-    return (tokens <= BOX || arithmetic <= MOST_ARITHMETIC) && skinny_operand(args.x) &&
-           rows_aligned(args.out, VECTOR_BYTES) && can_route(args);
+    return (tokens <= BOX || (slots <= BOX * w1.shape[0] && arithmetic <= MOST_ARITHMETIC)) &&
+           skinny_operand(args.x) && rows_aligned(args.out, VECTOR_BYTES) && can_route(args);
 }
 
 /* ---- The kernels' arguments ---- */
+
+int most_groups(const Decode &call) { return least(call.tokens * call.top_k, call.local_experts); }
 
 /* The width with which `groups` experts give the blocks about the same number of tiles each. */
 int even_tile_columns(int columns, int groups, int blocks) {
@@ -83,17 +85,31 @@ Projection projection_of(const Decode &call, const moe_tensor &weight, const moe
     projection.depth = int(weight.shape[2]);
     projection.stages = ceil_div(projection.depth, STAGE_DEPTH);
     projection.columns = int(weight.shape[1]);
-    const int groups = least(call.tokens * call.top_k, call.local_experts);
     projection.tile_columns =
-        projection.transposed ? BOX : even_tile_columns(projection.columns, groups, blocks);
+        projection.transposed ? BOX
+                              : even_tile_columns(projection.columns, most_groups(call), blocks);
     projection.ticket_columns =
         projection.tile_columns * ceil_div(TICKET_STAGES, projection.stages);
     projection.tiles = ceil_div(projection.columns, projection.tile_columns);
     projection.tickets = ceil_div(projection.columns, projection.ticket_columns);
-    const int weight_bytes = projection.tile_columns * STAGE_DEPTH * ELEMENT_BYTES;
-    projection.flying_stages =
-        least((FLYING_BYTES + weight_bytes / 2) / weight_bytes, call.ring_stages);
     return projection;
+}
+
+/* If w2's tiles are long, the last few blocks must keep memory busy alone. If they nearly fit in
+ * the rings, and every expert's a comes at once, it matters more that the counters get through. */
+int down_flying(const Decode &call, int blocks) {
+    const auto &[up, down] = call.projections;
+    if (down.stages > MOST_STAGES)
+        return MANY_FLYING;
+    const int64_t groups = most_groups(call);
+    const bool waits = groups * up.tiles <= blocks &&
+                       groups * down.tiles * down.stages <= 2 * blocks * call.ring_stages;
+    return waits ? FEW_FLYING : USUAL_FLYING;
+}
+
+int stages_of(int flying, const Decode &call, const Projection &projection) {
+    return least((flying + projection.tile_columns / 2) / projection.tile_columns,
+                 call.ring_stages);
 }
 
 CUtensorMap map_of(MapMaker &maps, const moe_tensor &weight, const Projection &projection) {
@@ -139,6 +155,8 @@ struct Launch {
         auto &[up, down] = call.projections;
         up = projection_of(call, params.w1, params.b1, device.processors);
         down = projection_of(call, params.w2, params.b2, device.processors);
+        up.flying_stages = stages_of(USUAL_FLYING, call, up);
+        down.flying_stages = stages_of(down_flying(call, device.processors), call, down);
         const int64_t slots = int64_t(call.tokens) * call.top_k;
         up.concatenated = call.activation.gate_layout == MOE_GATE_CONCATENATED;
         up.input = rows_of<const uint16_t>(x);
@@ -152,7 +170,7 @@ struct Launch {
     /* Without this, the first kernel only zeroes the counters. */
     void set_router(const gpu_device &device, const moe_layer_args &args, Scratch &scratch) {
         first = skinny_product(args.x, args.router, args.router_bias, {});
-        first.runs = least(skinny_runs(first, device), MOST_LOGIT_RUNS);
+        first.runs = least(ceil_div(first.in, SKINNY_RUN), MOST_LOGIT_RUNS);
         first.out = {scratch.take<float>(int64_t(first.runs) * call.tokens * call.experts),
                      call.experts};
         call.logit_parts = first.out.data;

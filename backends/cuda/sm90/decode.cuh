@@ -1,10 +1,9 @@
 /* A small batch through the experts, in one kernel with a block on every multiprocessor. Its time
  * is that of reading the weights once, so one stream of them runs from the first tile to the last.
  *
- *   1. Every block finds the routes and groups the slots by expert. Meanwhile it guesses at
- * weights.
- *   2. Tiles go by ticket, all of w1's and then all of w2's, through a ring in shared memory. A
- * tile of w2 is fetched at once: only its input waits, and only for its own expert.
+ *   1. Every block finds the routes and groups the slots by expert, while it guesses at weights.
+ *   2. Tiles go by ticket, all of w1's and then all of w2's, through a ring in shared memory.
+ *      A tile of w2 is fetched at once: only its input waits, and only for its own expert.
  *   3. When y is whole, the blocks combine it in slot order.
  *
  * A block waits only for tickets that have been taken, and whoever holds the lowest unfinished one
@@ -19,7 +18,7 @@
 #include "decode_plan.cuh"
 
 /* With these, the next call's logits fit beside this kernel, and can start early. */
-constexpr int DECODE_REGISTERS = 128, RING_BYTES = 192 << 10;
+constexpr int DECODE_REGISTERS = 112, RING_BYTES = 192 << 10;
 
 template <class T>
 __global__ __maxnreg__(DECODE_REGISTERS) void decode(const __grid_constant__ Decode call) {

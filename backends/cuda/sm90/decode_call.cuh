@@ -16,7 +16,7 @@ enum {
     FENCE_THREAD = WEIGHTS_THREAD + WARP
 };
 constexpr int PLANNERS = WEIGHTS_THREAD, DECODE_THREADS = FENCE_THREAD + WARP;
-enum { PLANNERS_BARRIER = 1, LOGITS_BARRIER, MATH_BARRIER, INPUTS_BARRIER };
+enum { PLANNERS_BARRIER = 1, MATH_BARRIER, INPUTS_BARRIER };
 
 /* These size the tables in shared memory. */
 constexpr int MOST_SLOTS = 2048, MOST_LOCAL_EXPERTS = WARP * WARP, MOST_EXPERTS = 4096;
@@ -112,7 +112,7 @@ struct DecodeShared {
     Barrier gathered[MOST_STAGES], fenced[MOST_STAGES], landed[MOST_STAGES], used[MOST_STAGES];
     Barrier posted[MOST_STAGES];
     Job jobs[MOST_STAGES];
-    Barrier routed, y_whole;
+    Barrier logits_added, routed, y_whole;
 
     int16_t expert_of_slot[MOST_SLOTS]; /* the local one, or -1 */
     int16_t slot_of_row[MOST_SLOTS];
@@ -130,6 +130,7 @@ struct DecodeShared {
             used[threadIdx.x].init(WARPGROUP / WARP);
             posted[threadIdx.x].init(1);
         } else if (threadIdx.x == WARP) {
+            logits_added.init(PLANNERS);
             routed.init(PLANNERS);
             y_whole.init(1);
         }

@@ -4,8 +4,7 @@
 
 #include "decode_call.cuh"
 
-/* Each thread sums vectors of out. Warps get them in the order in which they run out of other work.
- */
+/* Each thread sums vectors of out. The warps of math, which finish last, get the last of them. */
 template <class T>
 struct Combiner {
     static constexpr int N = VECTOR_LENGTH<T>, BATCH = 8;

@@ -5,8 +5,7 @@
 
 #include "decode_loads.cuh"
 
-/* The expert with a token's largest logit but `rank`, or nearly: a lane offers only its best two.
- */
+/* The expert whose logit has this rank, from 0, or nearly: a lane offers only its best two. */
 DEVICE int ranked_expert(const Decode &call, const float *logits, int rank) {
     GroupKey own;
 #pragma unroll 4
@@ -33,22 +32,22 @@ class Guesser {
                   token = int(blockIdx.x / call.top_k % call.tokens);
         const Part part = part_among(call.top_k);
         await_earlier_kernels();
-        sync_threads<PLANNERS + WARP>(LOGITS_BARRIER);
-        fetch(ranked_expert(call, logits + token * call.experts, rank), part);
+        shared.logits_added.wait(0);
+        fetch(ranked_expert(call, logits + token * call.experts, rank), part, FULL_PACE);
     }
 
     /* With slots enough, many experts have some. Their tiles go in order. */
     DEVICE void blindly() const {
         const int experts = least(ceil_div(int(gridDim.x), up.tiles), call.local_experts);
         if (2 * call.slots() >= call.experts)
-            fetch(int(blockIdx.x % experts), part_among(experts));
+            fetch(int(blockIdx.x % experts), part_among(experts), GENTLE_PACE);
         await_earlier_kernels();
     }
 
   private:
-    /* A block asks for a column of a stage in this many cycles, at 2/3 of the speed of memory. Any
-     * faster, and the planners' own loads would find a queue. */
-    static constexpr int COLUMN_CYCLES = 30;
+    /* The cycles that a block leaves for each column of a stage. The first is the speed of memory.
+     * The second keeps queues short, for planners that have loads of their own to make. */
+    static constexpr int FULL_PACE = 20, GENTLE_PACE = 30;
     /* Guesses lie this many stages apart, so that memory stays busy while blocks use them. */
     static constexpr uint32_t STRIDE = 4;
     static constexpr int MOST_GUESSES = 10; /* of a block; together they fill under half of L2 */
@@ -63,8 +62,7 @@ class Guesser {
         bool exists;
     };
 
-    /* Each lane has a guess. The blocks take some experts in turn, and no two take the same part.
-     */
+    /* Each lane has a guess. Blocks take some experts in turn, and no two take the same part. */
     DEVICE Part part_among(uint32_t experts) const {
         const uint32_t number = blockIdx.x / experts + lane_id() * ceil_div(gridDim.x, experts);
         const uint32_t turn = number / up.tiles, strides = ceil_div(up.stages, STRIDE);
@@ -73,13 +71,13 @@ class Guesser {
                 turn < strides * STRIDE && step < up.stages};
     }
 
-    DEVICE void fetch(int expert, Part part) const {
+    DEVICE void fetch(int expert, Part part, int pace) const {
         if (expert < 0 || expert >= call.local_experts)
             return;
         const auto start = uint32_t(clock());
 #pragma unroll 1
         for (int guess = 0; guess < MOST_GUESSES; guess++) {
-            while (uint32_t(clock()) - start < uint32_t(guess * up.tile_columns * COLUMN_CYCLES))
+            while (uint32_t(clock()) - start < uint32_t(guess * up.tile_columns * pace))
                 if (shared.routed.ended(0))
                     return;
             if (lane_id() == guess && part.exists)

@@ -100,11 +100,8 @@ class DecodePlanner {
             add_logits<1>(first_token, tokens * call.experts);
         else
             add_logits<4>(first_token, tokens * call.experts);
-        if (alone)
-            sync_threads<PLANNERS + WARP>(
-                LOGITS_BARRIER); /* with the warp that guesses from them */
-        else
-            sync();
+        shared.logits_added.arrive(alone);
+        sync();
         if (warp_id() >= tokens)
             return;
         const bool writes = !alone || reports();

@@ -11,7 +11,7 @@
 namespace {
 
 constexpr int SKINNY_WARPS = 4; /* few enough to share a multiprocessor with the decode kernel */
-constexpr int SLAB = 4 * CHUNK, BATCH_SLABS = 8, BATCH = BATCH_SLABS * SLAB; /* along k */
+constexpr int BATCH = SKINNY_RUN / SKINNY_WARPS, SLAB = 4 * CHUNK, BATCH_SLABS = BATCH / SLAB;
 constexpr int OCTET = 8, BLOCK_OUTS = 2 * OCTET, MOST_OCTETS = 4;
 
 /* Each block reads its own copy of the input from L2. Past this many elements of that, the GEMM
@@ -40,7 +40,7 @@ DEVICE void load_batch(uint4 (&slabs)[BATCH_SLABS], const uint16_t *row, int k, 
 }
 
 template <class T>
-__global__ __launch_bounds__(SKINNY_WARPS *WARP, 4) void skinny_matmul(const SkinnyProduct product,
+__global__ __launch_bounds__(SKINNY_WARPS *WARP, 3) void skinny_matmul(const SkinnyProduct product,
                                                                        int octets, int warp_depth) {
     __shared__ float warp_sums[MOST_OCTETS][SKINNY_WARPS][4][WARP];
     const int first_out = int(blockIdx.x) * BLOCK_OUTS + lane_id() / 4;
@@ -56,9 +56,6 @@ __global__ __launch_bounds__(SKINNY_WARPS *WARP, 4) void skinny_matmul(const Ski
     if (line < end)
         prefetch(low_row + line), prefetch(high_row + line);
     await_earlier_kernels();
-    if (blockIdx.x + blockIdx.y + blockIdx.z == 0)
-        for (int at = int(threadIdx.x); at < product.counter_count; at += SKINNY_WARPS * WARP)
-            product.counters[at] = 0;
 
     float sums[MOST_OCTETS][4] = {};
 #pragma unroll 1
@@ -73,11 +70,16 @@ __global__ __launch_bounds__(SKINNY_WARPS *WARP, 4) void skinny_matmul(const Ski
                 break;
             const int row = least(first_row + octet * OCTET + lane_id() / 4, product.rows - 1);
             load_batch(input, product.x[row], k, end);
+            sync_warp(); /* keeps all the loads before the first wait */
 #pragma unroll
             for (int slab = 0; slab < BATCH_SLABS; slab++)
                 multiply_slab<T>(sums[octet], low[slab], high[slab], input[slab]);
         }
     }
+    if (blockIdx.x + blockIdx.y + blockIdx.z == 0)
+#pragma unroll 1
+        for (int at = int(threadIdx.x); at < product.counter_count; at += SKINNY_WARPS * WARP)
+            product.counters[at] = 0;
 #pragma unroll
     for (int i = 0; i < MOST_OCTETS * 4; i++)
         warp_sums[i / 4][warp_id()][i % 4][lane_id()] = sums[i / 4][i % 4];
@@ -116,22 +118,14 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
 
 } // namespace
 
-/* As many as let every warp load its weights in one batch, while each block has a multiprocessor.
- */
-int skinny_runs(const SkinnyProduct &product, const gpu_device &device) {
-    const int blocks =
-        ceil_div(product.outs, BLOCK_OUTS) * ceil_div(product.rows, MOST_OCTETS * OCTET);
-    return most(least(ceil_div(product.in, SKINNY_WARPS * BATCH), device.processors / blocks), 1);
-}
-
 moe_status enqueue_skinny(const moe_launch *launch, const SkinnyProduct &product, int32_t dtype) {
     const int columns = most(ceil_div(product.outs, BLOCK_OUTS), 1);
     const auto grid_rows = [&](int octets) {
         return most(ceil_div(product.rows, octets * OCTET), 1);
     };
     int octets = 1;
-    while (octets < MOST_OCTETS && int64_t(columns) * grid_rows(octets) * product.runs >
-                                       (product.runs > 1 ? 1 : 2) * device_of(launch).processors)
+    while (octets < MOST_OCTETS &&
+           int64_t(columns) * grid_rows(octets) * product.runs > 2 * device_of(launch).processors)
         octets *= 2;
     const int warp_depth = ceil_div(product.in, product.runs * SKINNY_WARPS * SLAB) * SLAB;
     return enqueue(launch, dtype == MOE_BF16 ? skinny_matmul<bf16> : skinny_matmul<f16>,

@@ -6,6 +6,9 @@
 #include "portable/elements.cuh"
 #include "wgmma.cuh"
 
+/* A block loads this much of k at once. */
+constexpr int SKINNY_RUN = 1024;
+
 /* It may be cut along k into runs, whose sums go one after the other. It also zeroes the counters
  * of the kernel after it. */
 struct SkinnyProduct {
@@ -34,9 +37,6 @@ inline bool skinny_operand(const moe_tensor &tensor) {
     return is_16_bit(tensor) && tensor.stride[tensor.rank - 1] == 1 &&
            tensor.shape[tensor.rank - 1] % CHUNK == 0 && rows_aligned(tensor, VECTOR_BYTES);
 }
-
-/* The number of runs with which it is fastest. */
-int skinny_runs(const SkinnyProduct &product, const gpu_device &device);
 
 moe_status enqueue_skinny(const moe_launch *launch, const SkinnyProduct &product, int32_t dtype);
 
