@@ -176,10 +176,11 @@ const family large_families[] = {
     {8, "{experts|layer}" FUSED_DECODE DECODE_WIDTHS " T={17|32} {E=2 K=2|E=20 K=16 L=9}"},
     /* Each of wgmma's widths and then several passes, the most slots, and the most local experts. */
     {18, "experts" FUSED_DECODE " {H=136 I=40|H=24 I=264|H=520 I=8} {counts=8,9,16,17,32,33,64 K=3"
-         "|counts=65,0,129,200,0,1,0 K=2|T=256 E=33 K=8|T=64 E=1024 K=32|T=257 E=2 K=1|T=2 E=1025 K=2}"},
+         "|counts=65,0,129,200,0,1,0 K=2|T=256 E=33 K=8|T=64 E=1024 K=32"
+         "|T=257 E=2 K=1|T=2 E=1025 K=2}"},
     {16, "layer" FUSED_DECODE " {H=136 I=40|H=1160 I=8}" SCORES " {T=8 E=33 K=8|T=9 E=300 K=3"
-         "|T=130 E=5 K=2 routing=hot|T=130 E=3 K=2|T=256 E=70 K=8 routing=skewed|T=8 E=4096 K=2 L=7|T=1 E=4097 K=2 L=7"
-         "|T=250" GROUPS "} {|-ids -weights -logits}"},
+         "|T=130 E=5 K=2 routing=hot|T=130 E=3 K=2|T=256 E=70 K=8 routing=skewed"
+         "|T=8 E=4096 K=2 L=7|T=1 E=4097 K=2 L=7|T=250" GROUPS "} {|-ids -weights -logits}"},
     /* More tickets than blocks, in tiles whose width is no multiple of 8. */
     {6, "layer" FUSED_DECODE " {T=1 H=264 I=1440 E=6 K=4|T=2 H=2880 I=136 E=4 K=2}"},
     {4, "layer" FUSED_DECODE " H={8|1032} I=8 {T=16 E=2048|T=2 E=1025} K=4 L=300"},

@@ -44,8 +44,7 @@ struct Projection {
     int flying_stages;  /* the most that are on their way to a block */
 };
 
-/* Zero at the start. Those that blocks wait for lie in other lines of the cache than the tickets.
- */
+/* Zero at the start. Those that blocks wait for share no line of the cache with the tickets. */
 struct DecodeCounters {
     alignas(128) uint32_t shares_taken;
     alignas(128) uint32_t shares_routed;
@@ -107,8 +106,7 @@ struct RingCursor {
 };
 
 struct DecodeShared {
-    /* A stage's inputs have come, wgmma can see them, its weights have come, and it is free again.
-     */
+    /* A stage's inputs have come, wgmma can see them, its weights have come, and it is free. */
     Barrier gathered[MOST_STAGES], fenced[MOST_STAGES], landed[MOST_STAGES], used[MOST_STAGES];
     Barrier posted[MOST_STAGES];
     Job jobs[MOST_STAGES];

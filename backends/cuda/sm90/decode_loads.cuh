@@ -4,9 +4,8 @@
 
 #include "decode_call.cuh"
 
-/* Where the boxes of a tile's stage begin. Each has a run of k, with a row for every column. But of
- * a transposed weight each has half of the columns: with a concatenated gate, the even or the odd.
- */
+/* Where a stage's boxes begin. Each has a run of k, with a row for every column. But of a
+ * transposed weight each has half the columns: with a concatenated gate, the even or the odd. */
 DEVICE int4 weight_box(const Projection &projection, int expert, int column, int k, int box) {
     const int first =
         projection.concatenated ? (column + box * projection.columns) / 2 : column + box * BOX / 2;
