@@ -94,25 +94,31 @@ struct WideRound {
         }
     }
 
-    /* For any alignment: a thread takes one element of each line. */
+    /* For any alignment: a thread takes one element of each line, or of every other short one. */
     template <class Element>
     DEVICE void store_elements() const {
-        constexpr int AT_ONCE = 16; /* loads in flight */
-        const int at = epilogue_thread();
+        constexpr int AT_ONCE = 32; /* loads in flight */
+        const int step = product.transpose ? EPILOGUE_THREADS / BOX : 1;
+        const int at = epilogue_thread() & (EPILOGUE_THREADS / step - 1);
 #pragma unroll 1
-        for (int first = 0; at < length && first < lines; first += AT_ONCE) {
-            const Rows<Element> to = {line<Element>(first) + at, product.wide.stride};
-            Element old[AT_ONCE] = {};
+        for (int first = epilogue_thread() * step / EPILOGUE_THREADS; at < length && first < lines;
+             first += AT_ONCE * step) {
+            const Rows<Element> to = {line<Element>(first) + at, step * product.wide.stride};
+            Element values[AT_ONCE] = {};
+            if (product.accumulate) {
+#pragma unroll
+                for (int i = 0; i < AT_ONCE; i++)
+                    if (first + i * step < lines)
+                        values[i] = *to[i];
+            }
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++)
-                if (product.accumulate && first + i < lines)
-                    old[i] = *to[i];
+                values[i] =
+                    from_float<Element>(to_float(values[i]) + staged<float>(first + i * step, at));
 #pragma unroll
-            for (int i = 0; i < AT_ONCE; i++) {
-                const float sum = staged<float>(first + i, at);
-                if (first + i < lines)
-                    *to[i] = from_float<Element>(to_float(old[i]) + sum);
-            }
+            for (int i = 0; i < AT_ONCE; i++)
+                if (first + i * step < lines)
+                    *to[i] = values[i];
         }
     }
 

@@ -78,11 +78,12 @@ class VectorLoader {
 
     const Operand &operand;
     const int line = threadIdx.x / LINE_VECTORS, vector = threadIdx.x % LINE_VECTORS;
-    Span rest;               /* the depth from this thread's first element or line on */
-    const char *from[PARTS]; /* this thread's vector in stored row 0 */
-    int rows[ROWS];          /* the stored rows of the next slice, unchecked */
-    int later_rows[ROWS];    /* if ACROSS: those of the slice after, to hide the index's latency */
-    uint32_t highest = 0;    /* of the index's entries + 1, so that the loop need not branch */
+    Span rest;                /* the depth from this thread's first element or line on */
+    const char *from[PARTS];  /* this thread's vector in stored row 0 */
+    uint32_t readable[PARTS]; /* the stored rows that have that vector: all, or none */
+    int rows[ROWS];           /* the stored rows of the next slice, unchecked */
+    int later_rows[ROWS];     /* if ACROSS: those of the slice after, to hide the index's latency */
+    uint32_t highest = 0;     /* of the index's entries + 1, so that the loop need not branch */
     Copies copies;
 
     DEVICE void look_up_later_rows() {
@@ -107,11 +108,11 @@ class VectorLoader {
     DEVICE VectorLoader(const Operand &operand, Span depth)
         : operand(operand), rest(after(depth, ACROSS ? line : vector * VECTOR_LENGTH<T>)) {
         if constexpr (ACROSS) {
-            /* A position past the edge repeats the first; nothing reads its sums. */
 #pragma unroll
             for (int part = 0; part < PARTS; part++) {
                 const int column = operand.edge[part * SLICE<T> + vector * VECTOR_LENGTH<T>];
-                from[part] = top_of(most(column, operand.edge.low.begin));
+                from[part] = top_of(column);
+                readable[part] = column < 0 ? 0 : operand.stored_rows;
             }
             look_up_later_rows();
             advance();
@@ -126,11 +127,13 @@ class VectorLoader {
     }
 
     DEVICE void start(unsigned char *stage, int burst) {
-        const uint32_t readable = ACROSS || rest.count > 0 ? operand.stored_rows : 0;
+        if (!ACROSS)
+            readable[0] = rest.count > 0 ? operand.stored_rows : 0;
         copies.start(stage, burst, [&](Copy &under_way, void *to, int copy) {
             const uint32_t row = rows[copy / PARTS];
             under_way.start(to, from[copy % PARTS], row,
-                            uint32_t(sizeof(T) * operand.matrix.stride), row < readable);
+                            uint32_t(sizeof(T) * operand.matrix.stride),
+                            row < readable[copy % PARTS]);
         });
     }
 

@@ -40,10 +40,11 @@ struct Share {
     }
 };
 
-/* A thread's part of the first HEIGHT by WIDTH sums of a tile. Neighbouring lanes share their
+/* A thread's part of a corner of the tile. Neighbouring lanes share their
  * columns, and the next but one their rows, which halves the cost of every load. */
-template <bool LEFT_ACROSS, bool RIGHT_ACROSS, int HEIGHT, int WIDTH>
+template <bool LEFT_ACROSS, bool RIGHT_ACROSS, class Corner>
 class Patch {
+    static constexpr int HEIGHT = Corner::HEIGHT, WIDTH = Corner::WIDTH;
     static constexpr int SUMS = HEIGHT * WIDTH / MATRIX_THREADS;
     static constexpr int COLUMNS = SUMS >= 128 ? 16 : SUMS >= 64 ? 8 : 4, ROWS = SUMS / COLUMNS;
     static constexpr int WARP_COLUMNS = WIDTH / (COLUMN_LANES * COLUMNS);
@@ -56,8 +57,6 @@ class Patch {
 
   public:
     DEVICE Patch() {}
-
-    DEVICE static bool covers(int height, int width) { return height <= HEIGHT && width <= WIDTH; }
 
     DEVICE bool within(int height, int width) const {
         return rows.first < height && columns.first < width;
@@ -85,13 +84,9 @@ class Patch {
     }
 };
 
-/* Multiplies `depth` elements that `feed` brings, in the first patch that covers the tile, and
- * writes the thread's sums. */
-template <class Patch, class... Larger, class Feed>
+/* Multiplies `depth` elements that `feed` brings, and writes the thread's sums. */
+template <class Patch, class Feed>
 DEVICE void consume(Feed &feed, int height, int width, int depth) {
-    if constexpr (sizeof...(Larger) > 0)
-        if (!Patch::covers(height, width))
-            return consume<Larger...>(feed, height, width, depth);
     unsigned char *const ring = dynamic_shared();
     Patch patch;
     const int steps = patch.within(height, width) ? LINE_VECTORS : 0;
@@ -117,22 +112,23 @@ struct FmaLoop {
     using Element = float;
     static constexpr int THREADS = MATRIX_THREADS, BLOCKS = MATRIX_BLOCKS;
 
-    template <int HEIGHT, int WIDTH>
-    using Patch = fused::Patch<LEFT_ACROSS, RIGHT_ACROSS, HEIGHT, WIDTH>;
-
     DEVICE static void multiply(const Operand &left, const Operand &right, Span depth) {
         Feed<VectorLoader<float, LEFT_ACROSS>, RightLoader<float, RIGHT_ACROSS>> feed = {
             {left, depth}, {right, depth}};
         feed.open();
         const int height = left.edge.whole().count, width = right.edge.whole().count;
+        const auto consume = [&](auto corner) {
+            fused::consume<fused::Patch<LEFT_ACROSS, RIGHT_ACROSS, decltype(corner)>>(
+                feed, height, width, depth.count);
+        };
         /* Rows that run ACROSS are read in fours, which allows fewer heights. */
         if constexpr (LEFT_ACROSS)
-            fused::consume<Patch<32, TILE>, Patch<TILE, 32>, Patch<64, TILE>, Patch<TILE, 64>,
-                           Patch<TILE, TILE>>(feed, height, width, depth.count);
+            with_corner<Corner<64, 64>, Corner<32, TILE>, Corner<TILE, 32>, Corner<64, TILE>,
+                        Corner<TILE, 64>, Corner<TILE, TILE>>(height, width, consume);
         else
-            fused::consume<Patch<16, TILE>, Patch<32, TILE>, Patch<TILE, 32>, Patch<48, TILE>,
-                           Patch<64, TILE>, Patch<TILE, 64>, Patch<96, TILE>, Patch<TILE, TILE>>(
-                feed, height, width, depth.count);
+            with_corner<Corner<16, TILE>, Corner<32, TILE>, Corner<TILE, 32>, Corner<48, TILE>,
+                        Corner<64, TILE>, Corner<TILE, 64>, Corner<96, TILE>, Corner<TILE, TILE>>(
+                height, width, consume);
     }
 };
 

@@ -16,7 +16,6 @@ constexpr int STEPS = SLICE<bf16> / STRIP;
 
 /* The warps form a grid, and take the tile's strips in turn along each edge. */
 constexpr int WARP_ROWS = 2, WARP_COLUMNS = MATRIX_THREADS / MATRIX_LANES / WARP_ROWS;
-constexpr int ROW_STRIPS = TILE / STRIP / WARP_ROWS, COLUMN_STRIPS = TILE / STRIP / WARP_COLUMNS;
 
 /* Reads one step of a warp's strips: `first`, and every WARPSth after it. */
 template <bool ACROSS, bool RIGHT, int WARPS, int COUNT>
@@ -37,13 +36,16 @@ DEVICE void load_strips(const unsigned char *operand, int first, int step,
     }
 }
 
-/* A warp's sums, for the first STRIPS of its strips of rows. */
-template <class T, bool LEFT_ACROSS, bool RIGHT_ACROSS, int STRIPS, int FRAGMENT_SETS>
+/* A warp's sums, in a corner of the tile. */
+template <class T, bool LEFT_ACROSS, bool RIGHT_ACROSS, class Corner, int FRAGMENT_SETS>
 class Warp {
+    static constexpr int ROW_STRIPS = Corner::HEIGHT / (STRIP * WARP_ROWS);
+    static constexpr int COLUMN_STRIPS = ceil_div(Corner::WIDTH, STRIP *WARP_COLUMNS);
+
     const int row = threadIdx.x / MATRIX_LANES / WARP_COLUMNS;
     const int column = threadIdx.x / MATRIX_LANES % WARP_COLUMNS;
-    Fragment left[FRAGMENT_SETS][STRIPS], right[FRAGMENT_SETS][COLUMN_STRIPS];
-    Accumulator blocks[STRIPS][COLUMN_STRIPS] = {};
+    Fragment left[FRAGMENT_SETS][ROW_STRIPS], right[FRAGMENT_SETS][COLUMN_STRIPS];
+    Accumulator blocks[ROW_STRIPS][COLUMN_STRIPS] = {};
 
   public:
     static constexpr bool READS_AHEAD = FRAGMENT_SETS > 1;
@@ -58,7 +60,7 @@ class Warp {
 
     DEVICE void multiply(int step) {
 #pragma unroll
-        for (int i = 0; i < STRIPS; i++)
+        for (int i = 0; i < ROW_STRIPS; i++)
 #pragma unroll
             for (int j = 0; j < COLUMN_STRIPS; j++)
                 multiply_add<T>(blocks[i][j], left[step % FRAGMENT_SETS][i],
@@ -75,7 +77,7 @@ class Warp {
                     sum_at(row * STRIP + sum_row(lane, k),
                            (column + j * WARP_COLUMNS) * STRIP + sum_column(lane, k));
 #pragma unroll
-                for (int i = 0; i < STRIPS; i++)
+                for (int i = 0; i < ROW_STRIPS; i++)
                     top[i * WARP_ROWS * STRIP * TILE] = blocks[i][j].sums[k];
             }
     }
@@ -128,11 +130,18 @@ struct TensorLoop {
         Feed<VectorLoader<T, LEFT_ACROSS>, Right> feed = {{left, depth}, {right, depth}};
         feed.open();
 
-        /* An expert's last run is often short, and in decoding every run is. */
-        if (!LEFT_ACROSS && left.edge.low.count <= WARP_ROWS * STRIP)
-            consume<Warp<T, LEFT_ACROSS, RIGHT_ACROSS, 1, SETS>>(feed, depth.count);
+        const int height = left.edge.whole().count, width = right.edge.whole().count;
+        const auto consume = [&](auto corner) {
+            tensor::consume<Warp<T, LEFT_ACROSS, RIGHT_ACROSS, decltype(corner), SETS>>(
+                feed, depth.count);
+        };
+        /* A weight's gradient may be narrow either way. Of a product with rows, an expert's last
+         * run is often short, and in decoding every run is. */
+        if constexpr (LEFT_ACROSS)
+            with_corner<Corner<64, 64>, Corner<32, TILE>, Corner<TILE, 32>, Corner<TILE, TILE>>(
+                height, width, consume);
         else
-            consume<Warp<T, LEFT_ACROSS, RIGHT_ACROSS, ROW_STRIPS, SETS>>(feed, depth.count);
+            with_corner<Corner<32, TILE>, Corner<TILE, TILE>>(height, TILE, consume);
     }
 };
 

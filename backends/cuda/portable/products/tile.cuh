@@ -101,6 +101,21 @@ DEVICE Span piece_of(int total, int length, int number) {
 
 /* ---- The sums ---- */
 
+/* The first sums of a tile, where it has no more. */
+template <int HEIGHT_, int WIDTH_>
+struct Corner {
+    static constexpr int HEIGHT = HEIGHT_, WIDTH = WIDTH_;
+};
+
+/* Calls body(the first of the corners that holds these sums). The last must hold any. */
+template <class First, class... Others, class Body>
+DEVICE void with_corner(int height, int width, Body body) {
+    if constexpr (sizeof...(Others) > 0)
+        if (height > First::HEIGHT || width > First::WIDTH)
+            return with_corner<Others...>(height, width, body);
+    body(First());
+}
+
 /* An epilogue's thread takes this many consecutive outputs of a row: a vector of 16-bit ones. */
 constexpr int OCTET = 8;
 
