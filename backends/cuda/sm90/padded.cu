@@ -38,7 +38,7 @@ void pad_factors(moe_matmul_wgrad_args &args, Padding &padding) {
     if (moe_present(&args.dw) && moe_present(&index) &&
         (both || (!chunked(as_stored(args.dw)) &&
                   4 * index.shape[0] * factor.shape[1] < moe_elements(&args.dw))))
-        padding.gather(factor, index);
+        padding.gather(factor, index, args.offsets);
     pad_rows(args.g, args.g_index, padding);
     pad_rows(args.x, args.x_index, padding);
 }

@@ -14,8 +14,8 @@ struct Job {
     const uint16_t *from;
     uint32_t *to;
     int64_t from_matrix, from_row, to_row, length, rows;
-    const int32_t *index;
-    int source_rows, matrix_rows, pieces, lane_shift;
+    const int32_t *index, *offsets; /* ? */
+    int experts, source_rows, matrix_rows, pieces, lane_shift;
     unsigned blocks;
 };
 
@@ -32,8 +32,11 @@ DEVICE void copy_piece(const Job &job, unsigned block, uint32_t *fault) {
     const int64_t first = 2 * (int64_t(block % job.pieces) * EACH * lanes + threadIdx.x % lanes);
     const int64_t matrix = row < job.matrix_rows ? 0 : row / job.matrix_rows;
     const int within = int(row - matrix * job.matrix_rows);
-    const int source =
-        job.index ? checked_index(job.index[within], job.source_rows, fault) : within;
+    int source = within;
+    if (job.offsets && (within < job.offsets[0] || within >= job.offsets[job.experts]))
+        source = -1;
+    else if (job.index)
+        source = checked_index(job.index[within], job.source_rows, fault);
     const uint16_t *const from =
         job.from + matrix * job.from_matrix + source * job.from_row + first;
     const int length = source < 0 ? 0 : int(least(job.length - first, 2 * EACH * lanes));
@@ -63,7 +66,8 @@ __global__ void __launch_bounds__(THREADS) copy_padded(Jobs jobs, uint32_t *faul
     }
 }
 
-Job job_of(const moe_tensor &source, const moe_tensor &index, const moe_tensor &target) {
+Job job_of(const Padding::Copied &copied) {
+    const auto &[source, target, index, offsets] = copied;
     const int halves = moe_dtype_bytes(source.dtype) / 2, row_axis = source.rank - 2;
     Job job = {};
     job.from = data_of<uint16_t>(source);
@@ -72,6 +76,8 @@ Job job_of(const moe_tensor &source, const moe_tensor &index, const moe_tensor &
     job.to_row = target.stride[row_axis] * halves;
     job.length = source.shape[row_axis + 1] * halves;
     job.index = data_of<int32_t>(index);
+    job.offsets = data_of<int32_t>(offsets);
+    job.experts = int(offsets.shape[0] - 1);
     job.source_rows = int(source.shape[row_axis]);
     job.matrix_rows = int(target.shape[row_axis]);
     job.rows = job.matrix_rows * (row_axis ? source.shape[0] : 1);
@@ -101,7 +107,7 @@ void Padding::align(moe_tensor &tensor) {
         copy.stride[axis] = size / element;
     copy.mem = {scratch.handle, scratch.offset + uint64_t(used)};
     used += rounded_up(size, SCRATCH_ALIGNMENT);
-    copies[count++] = {source, {}, copy};
+    copies[count++] = {source, copy, {}, {}};
     tensor = transposed ? moe_transposed(copy) : copy;
 }
 
@@ -111,12 +117,11 @@ void Padding::widen(moe_tensor &tensor) {
     width = rounded_up(width, VECTOR_BYTES / moe_dtype_bytes(tensor.dtype));
 }
 
-void Padding::gather(moe_tensor &rows, moe_tensor &index) {
+void Padding::gather(moe_tensor &rows, moe_tensor &index, const moe_tensor &offsets) {
     const moe_tensor source = rows;
     rows.shape[0] = index.shape[0];
     widen(rows);
-    copies[count - 1].source = source;
-    copies[count - 1].index = index;
+    copies[count - 1] = {source, copies[count - 1].target, index, offsets};
     index = {};
 }
 
@@ -124,7 +129,7 @@ moe_status Padding::enqueue_copies(const moe_launch *launch) const {
     Jobs jobs = {};
     int64_t blocks = 0;
     for (int i = 0; i < count; i++) {
-        jobs.each[i] = job_of(copies[i].source, copies[i].index, copies[i].target);
+        jobs.each[i] = job_of(copies[i]);
         blocks += jobs.each[i].blocks;
     }
     return enqueue(launch, copy_padded, grid_of(blocks), THREADS, 0, jobs, device_of(launch).fault);

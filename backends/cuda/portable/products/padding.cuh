@@ -9,6 +9,10 @@ class Padding {
   public:
     static constexpr int MOST_COPIES = 3;
 
+    struct Copied {
+        moe_tensor source, target, index, offsets;
+    };
+
     explicit Padding(moe_mem scratch) : scratch(scratch) {}
 
     /* Replaces a tensor by a copy whose stored rows are aligned, and go on in zeros to the end of a
@@ -18,8 +22,9 @@ class Padding {
     /* Likewise, but the shape then includes the zeros. */
     void widen(moe_tensor &tensor);
 
-    /* Likewise for the rows that an index picks, after which there is no index. */
-    void gather(moe_tensor &rows, moe_tensor &index);
+    /* Likewise for the rows that an index picks, after which there is no index. As in a product,
+     * the entries of unowned rows are not read. */
+    void gather(moe_tensor &rows, moe_tensor &index, const moe_tensor &offsets);
 
     int64_t bytes() const { return used; }
 
@@ -29,9 +34,7 @@ class Padding {
     moe_mem scratch;
     int64_t used = 0;
     int count = 0;
-    struct {
-        moe_tensor source, index, target;
-    } copies[MOST_COPIES];
+    Copied copies[MOST_COPIES];
 };
 
 /* Whether a product with x, read through `index` if there is one, does enough arithmetic to repay a
