@@ -228,9 +228,9 @@ const family large_families[] = {
     {18, "{act +offsets|act_grad +offsets|combine_wgrad|gather|combine}" FLOATS
          " T=3 {H=4099 I=4099|H=16392 I=16392} {|unrouted=30}"},
     {5, "{act|act_grad|combine_wgrad|gather|combine} T=2200 K=8 E=16 H=515 I=259"},
-    {8, "gather" FLOATS " {T=2100 H=1032|T=2100 H=1027|T=33000 H=72} E=8 K=2"
+    {8, "gather" FLOATS " {T=2100 H=1032|T=2100 H=1027|T=8200 H=264} E=8 K=2"
         " {|align=128 unrouted=30|+weights +slot_of_row|ragged=1}"},
-    {8, "gather dtype={u8|bf16|f32} T=19 H={128|135|143|151|265} shift={0|1|3} {|pad=1}"},
+    {8, "gather dtype={u8|bf16|f32} T=19 H={255|256|263|264|279} shift={0|1|3} {|pad=1}"},
     /* Tokens of several turns, and candidates beyond the room for them. */
     {12, "route" FLOATS " T=5 {E=1028 K=8|E=2305 K=33|E=4096 K=64|E=72 K=40|E=200 K=65}" SCORES
          " {|+bias|values=ties|values=wild|replay=1 unrouted=20}"},

@@ -67,7 +67,7 @@ struct Aligned {
 template <class T>
 struct Shifted {
     static constexpr int COUNT = 4, N = VECTOR_LENGTH<T>, WORD = sizeof(uint32_t);
-    static constexpr int MIN_ROW_BYTES = 128;
+    static constexpr int MIN_ROW_BYTES = 256;
 
     DEVICE static int head_bytes(Copy copy) {
         return WORD + int(-reinterpret_cast<uintptr_t>(copy.to + WORD) % VECTOR_BYTES);

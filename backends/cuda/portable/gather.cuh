@@ -55,8 +55,9 @@ inline bool moves_in(int bytes, const moe_gather_args &args) {
 /* Whether to follow the inverse map. Narrow rows are best written in order, a token with one row is
  * read once anyway, and a few stay in the cache. */
 inline bool reads_once(const moe_gather_args &args) {
-    constexpr int64_t MIN_ROW_BYTES = 128, CACHED_BYTES = 4 << 20;
-    return row_bytes(args) >= MIN_ROW_BYTES && args.src.shape[0] * row_bytes(args) > CACHED_BYTES &&
+    constexpr int64_t MIN_ROW_BYTES = 128, NARROW_BYTES = 512;
+    const int64_t bytes = row_bytes(args), cached = bytes < NARROW_BYTES ? 16 << 20 : 4 << 20;
+    return bytes >= MIN_ROW_BYTES && args.src.shape[0] * bytes > cached &&
            moe_elements(&args.row_of_slot) > args.src.shape[0];
 }
 

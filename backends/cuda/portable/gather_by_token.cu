@@ -11,9 +11,9 @@ namespace {
 
 constexpr int COUNT = 2, PIECE_VECTORS = COUNT * WARP, PIECE_BYTES = PIECE_VECTORS * VECTOR_BYTES;
 
-/* In pieces. A burst must stay in the cache until it is used. Its requests go out LEAD ahead of it,
- * from REQUESTERS warps in a row. */
-constexpr uint32_t BURST = 8 << 10, LEAD = 2 << 10, REQUESTERS = 512;
+/* In pieces. A burst must stay in the cache until it is used. The REQUESTERS warps that come just
+ * before it share its requests, since each takes its own one at a time. */
+constexpr uint32_t BURST = 8 << 10, REQUESTERS = 2 << 10;
 
 struct Spread {
     Gather call;
@@ -23,7 +23,7 @@ struct Spread {
 
     DEVICE void request_burst(uint32_t at) const {
         constexpr uint32_t EACH = BURST / REQUESTERS;
-        const uint32_t ahead = at < REQUESTERS ? at : at + LEAD, place = ahead % BURST;
+        const uint32_t ahead = at < REQUESTERS ? at : at + REQUESTERS, place = ahead % BURST;
         if (place >= REQUESTERS || lane_id() >= int(EACH))
             return;
         const uint32_t own = ahead - place + place * EACH + lane_id();

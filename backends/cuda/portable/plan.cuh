@@ -184,14 +184,21 @@ DEVICE Scan<int> exchange_counts(const Plan &plan, int count) {
 
 /* The rows of the experts before this block's window. */
 DEVICE int rows_before_window(const Plan &plan, Window window) {
+    constexpr int IN_FLIGHT = 8;
     int rows = 0;
 #pragma unroll 1
-    for (int expert = int(threadIdx.x); expert < window.first; expert += PLAN_THREADS) {
-        int count = 0;
-#pragma unroll 8
-        for (uint32_t cluster = 0; cluster < plan.clusters(); cluster++)
-            count += plan.table[cluster * plan.source.local_experts + expert];
-        rows += plan.rows_for(count);
+    for (int first = int(threadIdx.x); first < window.first; first += IN_FLIGHT * PLAN_THREADS) {
+        int counts[IN_FLIGHT] = {};
+#pragma unroll 4
+        for (uint32_t cluster = 0; cluster < plan.clusters(); cluster++) {
+            const int32_t *row = plan.table + cluster * plan.source.local_experts + first;
+#pragma unroll
+            for (int i = 0; i < IN_FLIGHT; i++)
+                counts[i] += first + i * PLAN_THREADS < window.first ? row[i * PLAN_THREADS] : 0;
+        }
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++)
+            rows += first + i * PLAN_THREADS < window.first ? plan.rows_for(counts[i]) : 0;
     }
     return block_scan<PLAN_THREADS>(rows).total;
 }

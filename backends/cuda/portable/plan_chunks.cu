@@ -44,7 +44,7 @@ DEVICE int64_t write_starts(AnyInts entries, uint32_t count, int *starts, Size s
     }
     const Scan<int64_t> scan = block_scan<THREADS>(own);
     auto before = uint32_t(shuffle(scan.before, 0));
-#pragma unroll 2
+#pragma unroll 1
     for (uint32_t first = begin; first < end; first += WARP) {
         const uint32_t at = first + lane_id(), size = at < end ? starts[at] : 0;
         const uint32_t through = before + warp_scan(size);

@@ -55,10 +55,11 @@ moe_status run_by_sieve(const moe_launch *launch, const moe_op *op) {
     const SieveLayout layout = layout_of(args, call.router, device_of(launch));
     const auto blocks =
         unsigned(ceil_div(int64_t(call.tokens), SIEVE_THREADS >> layout.lane_shift));
-    return with_sieve(call.router, layout, [&](auto tag) {
-        return enqueue(launch, route_by_sieve<typename decltype(tag)::type>, blocks, SIEVE_THREADS,
-                       0, call, data_of<int32_t>(args.slot_numbers), layout);
-    });
+    const auto kernel = layout.held <= SIEVE_MIN_HELD ? route_by_sieve<SmallSieve>
+                        : call.router.ranks_logits()  ? route_by_sieve<PlainSieve>
+                                                      : route_by_sieve<GeneralSieve>;
+    return enqueue(launch, kernel, blocks, SIEVE_THREADS, 0, call,
+                   data_of<int32_t>(args.slot_numbers), layout);
 }
 
 moe_status run_by_warp(const moe_launch *launch, const moe_op *op) {

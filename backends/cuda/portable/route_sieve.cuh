@@ -68,7 +68,7 @@ struct Entry {
 /* A warp's shared memory. The gap after each token's candidates spreads them over the banks. */
 struct SieveMemory {
     static constexpr int GAP = 2;
-    __align__(16) Entry candidates[(SIEVE_ROOM + GAP) * WARP];
+    __align__(16) Entry candidates[(SIEVE_ROOM + 2 * GAP) * WARP];
     Entry best[SIEVE_SLOTS * WARP];
 };
 
@@ -94,8 +94,9 @@ DEVICE void sort_four(float (&four)[SIEVE_OFFERS]) {
 }
 
 /* A bitonic sort, largest first, over each aligned run of `lanes` lanes that are sorted already. */
+template <int HALF = 1>
 DEVICE void sort_across(float (&four)[SIEVE_OFFERS], int lanes) {
-    const auto exchange = [&](int partner, int step, int mirror) {
+    [[maybe_unused]] const auto exchange = [&](int partner, int step, int mirror) {
         float others[SIEVE_OFFERS];
 #pragma unroll
         for (int i = 0; i < SIEVE_OFFERS; i++)
@@ -104,16 +105,15 @@ DEVICE void sort_across(float (&four)[SIEVE_OFFERS], int lanes) {
         for (int i = 0; i < SIEVE_OFFERS; i++)
             four[i] = lane_id() & step ? fminf(four[i], others[i]) : fmaxf(four[i], others[i]);
     };
+    if constexpr (HALF < WARP)
+        if (HALF < lanes) {
+            exchange(2 * HALF - 1, HALF, SIEVE_OFFERS - 1);
 #pragma unroll
-    for (int half = 1; half < WARP; half *= 2) {
-        if (half >= lanes)
-            continue;
-        exchange(2 * half - 1, half, SIEVE_OFFERS - 1);
-#pragma unroll
-        for (int step = half / 2; step > 0; step /= 2)
-            exchange(step, step, 0);
-        sort_bitonic(four);
-    }
+            for (int step = HALF / 2; step > 0; step /= 2)
+                exchange(step, step, 0);
+            sort_bitonic(four);
+            sort_across<2 * HALF>(four, lanes);
+        }
 }
 
 /* Loads that need no condition go out sooner. */
@@ -126,7 +126,7 @@ struct FullBatch : LogitBatch {
 template <int HELD, bool PLAIN>
 struct Sieve {
     /* That a processor has the registers for. */
-    static constexpr int THREADS = PLAIN || HELD < SIEVE_MAX_HELD ? FILLING_THREADS : 640;
+    static constexpr int THREADS = PLAIN || HELD < SIEVE_MAX_HELD ? FILLING_THREADS : 768;
 
     const RouteCall &call;
     const SieveLayout layout;
@@ -139,7 +139,7 @@ struct Sieve {
         : call(route), layout(given), token(own_token), lanes(1 << given.lane_shift),
           lane(lane_id() & (lanes - 1)),
           candidates(memory.candidates + first_lane() * SIEVE_ROOM +
-                     (lane_id() >> given.lane_shift) * SieveMemory::GAP),
+                     (lane_id() >> given.lane_shift) * SieveMemory::GAP * (lanes > 1 ? 1 : 2)),
           best(memory.best + first_lane() * SIEVE_SLOTS), scores{route.router.routing.score,
                                                                  -FLT_MAX, 1.0f} {
         const int group = lane >> layout.group_shift, size = call.router.group_size;
@@ -281,80 +281,42 @@ struct Sieve {
         return true;
     }
 
-    /* Works out the keys of OWN candidates again, from the cache, and clears those past the last.
-     */
-    template <int OWN>
-    DEVICE void complete(int first, int count) const {
-        int ids[OWN];
-        float values[OWN], bias[OWN] = {};
-#pragma unroll
-        for (int i = 0; i < OWN; i++)
-            ids[i] = first + i * lanes < count ? candidates[first + i * lanes].id() : 0;
-        call.logits.with_row(token, [&](const auto *row) {
-#pragma unroll
-            for (int i = 0; i < OWN; i++)
-                values[i] = to_float(row[ids[i]]);
-        });
-        if (!ranks_logits()) {
-#pragma unroll
-            for (int i = 0; i < OWN && call.router.bias; i++)
-                bias[i] = call.router.bias[ids[i]];
-            scores.to_keys(values, bias);
-        }
-#pragma unroll
-        for (int i = 0; i < OWN; i++)
-            candidates[first + i * lanes] =
-                Entry::of(first + i * lanes < count ? key_of(values[i]) : NO_KEY, ids[i]);
+    /* Works out one key again, from the cache. */
+    DEVICE uint32_t key_for(int id) const {
+        float value[] = {call.logits.get(token, id)};
+        if (!ranks_logits())
+            scores.to_keys(value, {call.router.bias ? call.router.bias[id] : 0.0f});
+        return key_of(value[0]);
     }
 
-    /* Moves any of OWN candidates that are among the best K to their places in `best`. */
-    template <int OWN>
-    DEVICE void promote(int first, int count) const {
-        struct __align__(16) Pair {
-            Entry entries[2];
-        };
-        Entry mine[OWN];
-        int places[OWN] = {};
-#pragma unroll
-        for (int i = 0; i < OWN; i++)
-            mine[i] = candidates[first + i * lanes];
-        const auto *next = reinterpret_cast<const Pair *>(candidates);
-#pragma unroll 1
-        for (int left = count; left > 0; left -= 2) {
-            const Pair others = *next++;
-#pragma unroll
-            for (int i = 0; i < OWN; i++)
-                places[i] += mine[i].count_if_below(others.entries[0]) +
-                             mine[i].count_if_below(others.entries[1]);
-        }
-#pragma unroll
-        for (int i = 0; i < OWN; i++)
-            if (places[i] < top_k())
-                best[places[i]] = mine[i];
-    }
-
-    /* Puts the best K candidates into `best`, in order. OWN divides the room. */
-    template <int OWN>
-    DEVICE void rank_by(int count) const {
-        const int even = count + count % 2;
-#pragma unroll 1
-        for (int first = lane; first < even; first += OWN * lanes)
-            complete<OWN>(first, count);
-        sync_warp();
-#pragma unroll 1
-        for (int first = lane; first < count; first += OWN * lanes)
-            promote<OWN>(first, count);
-    }
-
-    /* A lane takes as many at a time as it is likely to have. */
+    /* Puts the best K candidates into `best`, in order. */
     DEVICE void rank(int count) const {
+        constexpr int BATCH = 4;
+        struct __align__(16) Batch {
+            Entry entries[BATCH];
+        };
+        const int padded = (count + BATCH - 1) & -BATCH;
         sync_warp();
-        if (4 * top_k() <= 3 * lanes)
-            rank_by<1>(count);
-        else if (4 * top_k() <= 6 * lanes)
-            rank_by<2>(count);
-        else
-            rank_by<3>(count);
+#pragma unroll 1
+        for (int at = lane; at < padded; at += lanes) {
+            const int id = at < count ? candidates[at].id() : 0;
+            candidates[at] = Entry::of(at < count ? key_for(id) : NO_KEY, id);
+        }
+        sync_warp();
+#pragma unroll 1
+        for (int at = lane; at < count; at += lanes) {
+            const Entry mine = candidates[at], *next = candidates;
+            int place = 0;
+#pragma unroll 1
+            do {
+                const Batch batch = *reinterpret_cast<const Batch *>(next);
+#pragma unroll
+                for (Entry other : batch.entries)
+                    place += mine.count_if_below(other);
+            } while ((next += BATCH) < candidates + count);
+            if (place < top_k())
+                best[place] = mine;
+        }
         sync_warp();
     }
 
@@ -367,7 +329,8 @@ struct Sieve {
             float values[HELD], peak, threshold;
             load(call.logits, token, -INFINITY, values);
             const int present = ranks_logits() ? count_present() : make_keys(values);
-            survey(values, ranks_logits() || present > 0, left == layout.held, peak, threshold);
+            survey(values, ranks_logits() || present > 0,
+                   HELD < SIEVE_MAX_HELD || left == layout.held, peak, threshold);
             peak = fmaxf(peak, scores.peak);
             if (sums && call.router.needs_all_scores()) {
                 sum *= softmax_term(scores.peak, peak);
@@ -431,14 +394,8 @@ struct Sieve {
     }
 };
 
-/* Returns body(Tag<the Sieve for this layout>()). */
-template <class Body>
-auto with_sieve(const Router &router, SieveLayout layout, Body body) {
-    if (layout.held <= SIEVE_MIN_HELD)
-        return body(Tag<Sieve<SIEVE_MIN_HELD, false>>());
-    if (router.ranks_logits())
-        return body(Tag<Sieve<SIEVE_MAX_HELD, true>>());
-    return body(Tag<Sieve<SIEVE_MAX_HELD, false>>());
-}
+using SmallSieve = Sieve<SIEVE_MIN_HELD, false>;
+using PlainSieve = Sieve<SIEVE_MAX_HELD, true>;
+using GeneralSieve = Sieve<SIEVE_MAX_HELD, false>;
 
 #endif

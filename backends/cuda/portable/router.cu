@@ -6,8 +6,9 @@
 
 namespace {
 
-/* A block routes its tokens in turns, or in one if their keys take arithmetic, and sorts in steps.
- * Past these limits a cluster loses more time on the device than it saves the host. */
+/* A block routes its tokens in turns, and sorts their slots in steps. Past these limits, or with
+ * many keys that take arithmetic, a cluster loses more time on the device than it saves the host.
+ */
 constexpr int MAX_TURNS = 2, MAX_STEPS = 2;
 
 struct Share {
@@ -77,12 +78,12 @@ struct Job {
         const int warps = ceil_div(least(int(lanes()), PLAN_THREADS), WARP);
         plan.inbox_offset = int(most(plan.tile_bytes(steps), warps * sizeof(SieveMemory)));
         share.ids_offset = plan.inbox_offset + int(plan.inbox_bytes());
-        return with_sieve(call.router, share.layout, [&](auto tag) {
-            return enqueue(
-                launch, route_and_plan<typename decltype(tag)::type>,
-                Grid(plan.cluster, plan.cluster), most(plan.threads(steps), warps * WARP),
-                share.ids_offset + plan.slots_per_block * sizeof(int32_t), call, plan, share);
-        });
+        return enqueue(launch,
+                       share.layout.held <= SIEVE_MIN_HELD ? route_and_plan<SmallSieve>
+                                                           : route_and_plan<PlainSieve>,
+                       Grid(plan.cluster, plan.cluster), most(plan.threads(steps), warps * WARP),
+                       share.ids_offset + plan.slots_per_block * sizeof(int32_t), call, plan,
+                       share);
     }
 };
 
@@ -91,8 +92,9 @@ int64_t accepts(void *device, const moe_op *op) {
     const Job job(args, device_of(device));
     const SieveLayout &layout = job.share.layout;
     const bool fits =
-        layout.fits(job.call.router) && layout.held <= SIEVE_MAX_HELD &&
-        job.lanes() <= (job.call.router.ranks_logits() ? MAX_TURNS : 1) * PLAN_THREADS &&
+        layout.fits(job.call.router) &&
+        layout.held <= (job.call.router.ranks_logits() ? SIEVE_MAX_HELD : SIEVE_MIN_HELD) &&
+        job.lanes() <= MAX_TURNS * PLAN_THREADS &&
         int64_t(job.share.tokens) * args.routing.top_k <= MAX_STEPS * PLAN_THREADS &&
         job.plan.source.local_experts <= PLAN_WINDOW;
     return fits && !moe_present(&args.x) && !args.routing.replay ? 0 : MOE_DECLINE;

@@ -88,6 +88,12 @@ struct Scores {
         return kind == MOE_SIGMOID ? sigmoid(logit) : sqrt_softplus(logit);
     }
 
+    /* Sooner for sigmoid, and as close, but not relative to a tiny score. */
+    DEVICE float for_key(float logit) const {
+        return kind == MOE_SIGMOID ? __fdividef(1.0f, 1.0f + softmax_term(0.0f, logit))
+                                   : (*this)(logit);
+    }
+
     /* Turns logits into score + bias. The max changes no score: it keeps a fused multiply-add from
      * skipping the score's rounding. */
     template <int N>
@@ -95,7 +101,8 @@ struct Scores {
         const auto convert = [&](int32_t known_kind) {
 #pragma unroll
             for (int i = 0; i < N; i++)
-                values[i] = max_or_nan(Scores{known_kind, peak, share}(values[i]), 0.0f) + bias[i];
+                values[i] =
+                    max_or_nan(Scores{known_kind, peak, share}.for_key(values[i]), 0.0f) + bias[i];
         };
         if (kind == MOE_SOFTMAX)
             convert(MOE_SOFTMAX);

@@ -35,12 +35,10 @@ DEVICE float warp_largest(float value, int lanes = WARP) {
 /* The sum over this lane and the earlier ones of its run. */
 template <class T>
 DEVICE T warp_scan(T value, int lanes = WARP) {
-#pragma unroll
-    for (int step = 1; step < WARP; step *= 2)
-        if (step < lanes) {
-            const T earlier = shuffle(value, (lane_id() - step) & (WARP - 1));
-            value += (lane_id() & (lanes - 1)) >= step ? earlier : 0;
-        }
+    for (int step = 1; step < lanes; step *= 2) {
+        const T earlier = shuffle(value, (lane_id() - step) & (WARP - 1));
+        value += (lane_id() & (lanes - 1)) >= step ? earlier : 0;
+    }
     return value;
 }
 
