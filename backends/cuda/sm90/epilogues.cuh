@@ -189,7 +189,8 @@ struct Epilogue {
             shared.staged[team].wait(received >> team);
             received ^= 1 << team;
             work(team, turn / TEAMS * ROUND_BOXES);
-            shared.drained[team].arrive_as_warp();
+            shared.drained[team].arrive();
+            sync_warp();
         }
     }
 

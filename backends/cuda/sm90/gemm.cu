@@ -25,8 +25,8 @@ DEVICE void init_barriers(Shared &shared) {
         shared.consumed[stage].init(CLUSTER_BLOCKS * MATH_WARPS);
     }
     for (int team = 0; team < TEAMS; team++) {
-        shared.staged[team].init(TEAM_WARPS);
-        shared.drained[team].init(EPILOGUE_WARPS);
+        shared.staged[team].init(TEAM_THREADS);
+        shared.drained[team].init(EPILOGUE_THREADS);
     }
     for (int slot = 0; slot < TILE_SLOTS; slot++) {
         shared.posted[slot].init(2);

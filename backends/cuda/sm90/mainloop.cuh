@@ -164,7 +164,7 @@ struct Team {
     DEVICE void hand_over(Stage fill) {
         shared.drained[team].wait(progress.handed++ - 1);
         fill();
-        shared.staged[team].arrive_as_warp();
+        shared.staged[team].arrive();
     }
 
     template <int BOXES, bool TRANSPOSE>

@@ -62,12 +62,6 @@ struct Barrier {
                      : "memory");
     }
 
-    /* The whole warp arrives as one. */
-    DEVICE void arrive_as_warp() {
-        sync_warp();
-        arrive(elect_one());
-    }
-
     /* Arrives, and makes the phase wait for this many bytes of copies too. */
     DEVICE void arrive_expecting(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
