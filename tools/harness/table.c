@@ -234,7 +234,7 @@ const family large_families[] = {
     /* Tokens of several turns, and candidates beyond the room for them. */
     {12, "route" FLOATS " T=5 {E=1028 K=8|E=2305 K=33|E=4096 K=64|E=72 K=40|E=200 K=65}" SCORES
          " {|+bias|values=ties|values=wild|replay=1 unrouted=20}"},
-    {8, "route" FLOATS " T=4300 {E=36 K=8|E=129 K=9|" GROUPS "}" SCORES " {|+bias|values=ties|values=wild}"},
+    {12, "route" FLOATS " T=4300 {E=64 K=8|E=33 K=5|E=129 K=9|" GROUPS "}" SCORES " {|+bias|values=ties|values=wild}"},
     {0, NULL},
 };
 

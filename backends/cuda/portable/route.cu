@@ -55,9 +55,10 @@ moe_status run_by_sieve(const moe_launch *launch, const moe_op *op) {
     const SieveLayout layout = layout_of(args, call.router, device_of(launch));
     const auto blocks =
         unsigned(ceil_div(int64_t(call.tokens), SIEVE_THREADS >> layout.lane_shift));
-    const auto kernel = layout.held <= SIEVE_MIN_HELD ? route_by_sieve<SmallSieve>
-                        : call.router.ranks_logits()  ? route_by_sieve<PlainSieve>
-                                                      : route_by_sieve<GeneralSieve>;
+    const auto kernel = layout.held <= SIEVE_MIN_HELD       ? route_by_sieve<SmallSieve>
+                        : !call.router.ranks_logits()       ? route_by_sieve<GeneralSieve>
+                        : layout.held <= SIEVE_MAX_HELD / 2 ? route_by_sieve<HalfSieve>
+                                                            : route_by_sieve<PlainSieve>;
     return enqueue(launch, kernel, blocks, SIEVE_THREADS, 0, call,
                    data_of<int32_t>(args.slot_numbers), layout);
 }

@@ -12,7 +12,7 @@
 /* For each lane of a token: the keys that it holds at a time, the maxima that it offers for the
  * threshold, the most slots, and the room for candidates. */
 constexpr int SIEVE_MIN_HELD = 8, SIEVE_MAX_HELD = 32;
-constexpr int SIEVE_OFFERS = 4, SIEVE_SLOTS = 2, SIEVE_ROOM = 6;
+constexpr int SIEVE_OFFERS = 4, SIEVE_SLOTS = 2, SIEVE_ROOM = 8;
 
 /* How a token's experts are shared out. As in route_token, a lane's all belong to one group. */
 struct SieveLayout {
@@ -65,10 +65,11 @@ struct Entry {
     DEVICE int count_if_below(Entry other) const { return int((bits - other.bits) >> 63); }
 };
 
-/* A warp's shared memory. The gap after each token's candidates spreads them over the banks. */
+/* A warp's shared memory. A gap after each token's candidates, or each two if a token has one lane,
+ * spreads them over the banks. */
 struct SieveMemory {
     static constexpr int GAP = 2;
-    __align__(16) Entry candidates[(SIEVE_ROOM + 2 * GAP) * WARP];
+    __align__(16) Entry candidates[SIEVE_ROOM * WARP + GAP * WARP / 2];
     Entry best[SIEVE_SLOTS * WARP];
 };
 
@@ -128,6 +129,9 @@ struct Sieve {
     /* That a processor has the registers for. */
     static constexpr int THREADS = PLAIN || HELD < SIEVE_MAX_HELD ? FILLING_THREADS : 768;
 
+    /* Worth further forms of the loads. */
+    static constexpr bool USUAL = PLAIN && HELD == SIEVE_MAX_HELD;
+
     const RouteCall &call;
     const SieveLayout layout;
     const int token, lanes, lane;
@@ -139,7 +143,7 @@ struct Sieve {
         : call(route), layout(given), token(own_token), lanes(1 << given.lane_shift),
           lane(lane_id() & (lanes - 1)),
           candidates(memory.candidates + first_lane() * SIEVE_ROOM +
-                     (lane_id() >> given.lane_shift) * SieveMemory::GAP * (lanes > 1 ? 1 : 2)),
+                     (lane_id() >> most(given.lane_shift, 1)) * SieveMemory::GAP),
           best(memory.best + first_lane() * SIEVE_SLOTS), scores{route.router.routing.score,
                                                                  -FLT_MAX, 1.0f} {
         const int group = lane >> layout.group_shift, size = call.router.group_size;
@@ -165,11 +169,11 @@ struct Sieve {
     }
 
     DEVICE void load(const AnyFloats &from, int row, float absent, float (&values)[HELD]) const {
-        if (PLAIN && layout.full)
+        if (USUAL && layout.full)
             from.get_runs<LOGIT_RUN>(row, FullBatch{experts}, absent, values);
         else if (layout.run_shift > 0)
             from.get_runs<LOGIT_RUN>(row, experts, absent, values);
-        else if (PLAIN && experts.step == WARP) /* so that addresses cost nothing */
+        else if (USUAL && experts.step == WARP) /* so that addresses cost nothing */
             from.get_runs<1>(row, LogitBatch{experts.first, WARP, experts.end}, absent, values);
         else
             from.get_runs<1>(row, experts, absent, values);
@@ -281,12 +285,33 @@ struct Sieve {
         return true;
     }
 
-    /* Works out one key again, from the cache. */
-    DEVICE uint32_t key_for(int id) const {
-        float value[] = {call.logits.get(token, id)};
-        if (!ranks_logits())
-            scores.to_keys(value, {call.router.bias ? call.router.bias[id] : 0.0f});
-        return key_of(value[0]);
+    /* Works out the candidates' keys again, from the cache, with COUNT loads in flight. Those from
+     * `count` up to `padded` get none. */
+    template <int COUNT>
+    DEVICE void add_keys(int count, int padded) const {
+#pragma unroll 1
+        for (int first = lane; first < padded; first += COUNT * lanes) {
+            int ids[COUNT];
+            float values[COUNT], bias[COUNT] = {};
+#pragma unroll
+            for (int i = 0; i < COUNT; i++)
+                ids[i] = first + i * lanes < count ? candidates[first + i * lanes].id() : 0;
+            call.logits.with_row(token, [&](const auto *row) {
+#pragma unroll
+                for (int i = 0; i < COUNT; i++)
+                    values[i] = to_float(row[ids[i]]);
+            });
+            if (!ranks_logits()) {
+#pragma unroll
+                for (int i = 0; i < COUNT && call.router.bias; i++)
+                    bias[i] = call.router.bias[ids[i]];
+                scores.to_keys(values, bias);
+            }
+#pragma unroll
+            for (int i = 0; i < COUNT; i++)
+                if (const int at = first + i * lanes; at < padded)
+                    candidates[at] = Entry::of(at < count ? key_of(values[i]) : NO_KEY, ids[i]);
+        }
     }
 
     /* Puts the best K candidates into `best`, in order. */
@@ -297,11 +322,12 @@ struct Sieve {
         };
         const int padded = (count + BATCH - 1) & -BATCH;
         sync_warp();
-#pragma unroll 1
-        for (int at = lane; at < padded; at += lanes) {
-            const int id = at < count ? candidates[at].id() : 0;
-            candidates[at] = Entry::of(at < count ? key_for(id) : NO_KEY, id);
-        }
+        if (top_k() < lanes)
+            add_keys<1>(count, padded);
+        else if (top_k() == lanes)
+            add_keys<2>(count, padded);
+        else
+            add_keys<3>(count, padded);
         sync_warp();
 #pragma unroll 1
         for (int at = lane; at < count; at += lanes) {
@@ -395,6 +421,7 @@ struct Sieve {
 };
 
 using SmallSieve = Sieve<SIEVE_MIN_HELD, false>;
+using HalfSieve = Sieve<SIEVE_MAX_HELD / 2, true>;
 using PlainSieve = Sieve<SIEVE_MAX_HELD, true>;
 using GeneralSieve = Sieve<SIEVE_MAX_HELD, false>;
 
