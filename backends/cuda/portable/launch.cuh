@@ -51,6 +51,12 @@ T *data_of(const moe_tensor &tensor) {
     return moe_present(&tensor) ? static_cast<T *>(moe_address(tensor.mem)) : nullptr;
 }
 
+/* A weight or its gradient with contiguous rows, and whether that took a transposition. */
+inline bool is_transposed(const moe_tensor &weight) { return weight.stride[2] != 1; }
+inline moe_tensor as_stored(const moe_tensor &weight) {
+    return is_transposed(weight) ? moe_transposed(weight) : weight;
+}
+
 /* Whether every row starts on a multiple of `bytes`. An absent tensor's do. */
 inline bool rows_aligned(const moe_tensor &tensor, int bytes) {
     uint64_t bits = reinterpret_cast<uintptr_t>(data_of(tensor));

@@ -29,10 +29,10 @@ struct AddBias {
     Matrices out; /* one for each cut */
     AnyFloats bias;
 
-    DEVICE Edge weight_edge(Span outputs) const { return Edge::of(outputs); }
+    DEVICE Edge weight_edge(Range outputs) const { return Edge::of(outputs); }
 
     template <class Loop>
-    DEVICE void finish(Run run, Span outputs) const {
+    DEVICE void finish(Run run, Range outputs) const {
         const int biased = blockIdx.z == 0 ? run.expert : -1;
         Store{out[blockIdx.z], out.vectors, run.rows, outputs, false, bias, biased}.run<Loop>();
     }

@@ -18,7 +18,7 @@ struct Activate {
     AnyFloats bias;
     Rows<uint16_t> h, a;
 
-    DEVICE Edge weight_edge(Span outputs) const {
+    DEVICE Edge weight_edge(Range outputs) const {
         if (options.gate_layout == MOE_GATE_CONCATENATED)
             return {outputs, {width + outputs.begin, outputs.count}};
         const int each = TILE / piece;
@@ -36,10 +36,10 @@ struct Activate {
     }
 
     template <class Loop>
-    DEVICE void finish(Run run, Span outputs) const {
+    DEVICE void finish(Run run, Range outputs) const {
         using T = typename Loop::Element;
         using Octet = Vector<T, OCTET>;
-        const GateLayout gate = {options.gate_layout};
+        const GateOctets gate = {options.gate_layout};
         const Spread<Loop::THREADS> spread(outputs.count);
         const int in_tile = spread.column;
         if (in_tile >= outputs.count)

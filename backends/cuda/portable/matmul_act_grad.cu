@@ -25,11 +25,11 @@ struct Differentiate {
         float scale;
     };
 
-    DEVICE Edge weight_edge(Span outputs) const { return Edge::of(outputs); }
+    DEVICE Edge weight_edge(Range outputs) const { return Edge::of(outputs); }
 
     template <class T>
     DEVICE Inputs<T> read(int row, int column) const {
-        const GateLayout gate = {options.gate_layout};
+        const GateOctets gate = {options.gate_layout};
         const T *const from = reinterpret_cast<const T *>(h[row]);
         return {Vector<T, OCTET>::load(from + gate.first(column)),
                 gate.gated() ? Vector<T, OCTET>::load(from + gate.second(column, width))
@@ -41,7 +41,7 @@ struct Differentiate {
     template <class T, class Activation>
     DEVICE float write(const Activation &activation, const Inputs<T> &inputs,
                        const float (&da)[OCTET], int row, int column) const {
-        const GateLayout gate = {options.gate_layout};
+        const GateOctets gate = {options.gate_layout};
         float dg[OCTET], du[OCTET], a[OCTET], dscale = 0.0f;
 #pragma unroll
         for (int i = 0; i < OCTET; i++) {
@@ -68,10 +68,10 @@ struct Differentiate {
     }
 
     template <class Loop>
-    DEVICE void finish(Run run, Span outputs) const {
+    DEVICE void finish(Run run, Range outputs) const {
         using T = typename Loop::Element;
         const Spread<Loop::THREADS> spread(outputs.count);
-        const GateLayout gate = {options.gate_layout};
+        const GateOctets gate = {options.gate_layout};
         const int in_tile = spread.column, top = spread.top, step = spread.step;
         const int column = outputs.begin + in_tile;
         const int rows = run.expert >= 0 && in_tile < outputs.count ? run.rows.count : 0;

@@ -28,7 +28,7 @@ struct Factor {
     Matrices rows;
     const int32_t *index;
 
-    DEVICE Operand operand(Span columns, uint32_t *fault) const {
+    DEVICE Operand operand(Range columns, uint32_t *fault) const {
         return {rows.first, index, rows.rows, rows.columns, fault, Edge::of(columns)};
     }
 };
@@ -49,13 +49,13 @@ __global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
     const int matrix = int(block_number() / tiles);
     if (matrix >= division.matrices)
         return;
-    const Span depth = division.split ? division.runs[matrix].rows : division.runs.rows_of(matrix);
+    const Range depth = division.split ? division.runs[matrix].rows : division.runs.rows_of(matrix);
     if (depth.count == 0 && (accumulate || division.split))
         return;
     const Place place =
         place_in_bands(block_number() % tiles, division.row_tiles, division.column_tiles);
-    const Span rows = piece_of(out.rows, TILE, place.row);
-    const Span columns = piece_of(out.columns, TILE, place.column);
+    const Range rows = piece_of(out.rows, TILE, place.row);
+    const Range columns = piece_of(out.columns, TILE, place.column);
     Loop::multiply(left.operand(rows, fault), right.operand(columns, fault), depth);
     Store{out[matrix], out.vectors, rows, columns, accumulate, {}, -1}.run<Loop>();
 }

@@ -31,7 +31,7 @@ void pad_backward(moe_matmul_act_grad_args &args, Padding &padding) {
 /* Only one factor can be gathered, as A. If it runs along the rows of an unaligned dw, those are
  * stored in short lines, at half the speed, which matters where dw is the larger. */
 void pad_factors(moe_matmul_wgrad_args &args, Padding &padding) {
-    const bool transposed = args.dw.stride[2] != 1;
+    const bool transposed = is_transposed(args.dw);
     moe_tensor &factor = transposed ? args.g : args.x;
     moe_tensor &index = transposed ? args.g_index : args.x_index;
     const bool both = moe_present(&args.g_index) && moe_present(&args.x_index);

@@ -9,11 +9,6 @@
 
 constexpr uint64_t WRAPPING_STRIDE = UINT64_MAX / RAGGED_SPAN + 1;
 
-/* A weight, or its transpose, whichever has contiguous rows. */
-inline moe_tensor as_stored(const moe_tensor &weight) {
-    return weight.stride[2] == 1 ? weight : moe_transposed(weight);
-}
-
 inline uint64_t bytes_along(const moe_tensor &tensor, int axis) {
     return uint64_t(tensor.stride[axis]) * moe_dtype_bytes(tensor.dtype);
 }

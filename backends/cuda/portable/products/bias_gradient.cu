@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(THREADS)
     __shared__ float scales[RUN_LENGTH];
     await_earlier_kernels();
     const int number = int(block_number() / pieces), thread = threadIdx.x;
-    const Span rows = runs[number].rows;
+    const Range rows = runs[number].rows;
     if (rows.count == 0)
         return;
 
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(THREADS)
     }
     __syncthreads();
 
-    const Span columns = piece_of(terms.columns, lanes * N, int(block_number() % pieces));
+    const Range columns = piece_of(terms.columns, lanes * N, int(block_number() % pieces));
     const int column = thread % lanes * N, step = THREADS / lanes;
     const Rows<const T> g = {static_cast<const T *>(terms.g.first.data), terms.g.first.stride};
     float sums[N] = {};

@@ -78,7 +78,7 @@ class VectorLoader {
 
     const Operand &operand;
     const int line = threadIdx.x / LINE_VECTORS, vector = threadIdx.x % LINE_VECTORS;
-    Span rest;                /* the depth from this thread's first element or line on */
+    Range rest;               /* the depth from this thread's first element or line on */
     const char *from[PARTS];  /* this thread's vector in stored row 0 */
     uint32_t readable[PARTS]; /* the stored rows that have that vector: all, or none */
     int rows[ROWS];           /* the stored rows of the next slice, unchecked */
@@ -105,7 +105,7 @@ class VectorLoader {
     static constexpr bool NEEDS_REGISTERS = false; /* beyond those of its copies */
     static constexpr int LONGEST_EDGE = TILE;
 
-    DEVICE VectorLoader(const Operand &operand, Span depth)
+    DEVICE VectorLoader(const Operand &operand, Range depth)
         : operand(operand), rest(after(depth, ACROSS ? line : vector * VECTOR_LENGTH<T>)) {
         if constexpr (ACROSS) {
 #pragma unroll

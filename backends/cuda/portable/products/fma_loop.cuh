@@ -112,7 +112,7 @@ struct FmaLoop {
     using Element = float;
     static constexpr int THREADS = MATRIX_THREADS, BLOCKS = MATRIX_BLOCKS;
 
-    DEVICE static void multiply(const Operand &left, const Operand &right, Span depth) {
+    DEVICE static void multiply(const Operand &left, const Operand &right, Range depth) {
         Feed<VectorLoader<float, LEFT_ACROSS>, RightLoader<float, RIGHT_ACROSS>> feed = {
             {left, depth}, {right, depth}};
         feed.open();

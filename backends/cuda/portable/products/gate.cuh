@@ -5,7 +5,7 @@
 
 #include "tile.cuh"
 
-struct GateLayout {
+struct GateOctets {
     int32_t layout; /* a moe_gate_layout */
 
     DEVICE bool gated() const { return layout != MOE_GATE_NONE; }

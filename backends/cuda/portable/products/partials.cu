@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(THREADS)
     const int expert = int(block_number() / pieces);
     if (expert >= runs.experts)
         return;
-    const Span own = runs.runs_of(expert);
+    const Range own = runs.runs_of(expert);
     if (accumulate && own.count == 0)
         return;
     const int64_t elements = int64_t(out.rows) * out.columns;

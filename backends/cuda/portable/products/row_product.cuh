@@ -3,8 +3,8 @@
  *
  *     int width;                                 the outputs of a row
  *     int piece;                                 those that a block takes
- *     Edge weight_edge(Span outputs) const;      the rows of w that they need
- *     void finish<Loop>(Run, Span outputs) const;
+ *     Edge weight_edge(Range outputs) const;      the rows of w that they need
+ *     void finish<Loop>(Run, Range outputs) const;
  *
  * If the depth is cut, blockIdx.z says which cut a block takes.
  */
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
     const Run run = product.runs[place.row];
     if (run.rows.count == 0)
         return;
-    const Span outputs = piece_of(epilogue.width, epilogue.piece, place.column);
+    const Range outputs = piece_of(epilogue.width, epilogue.piece, place.column);
 
     /* Unowned rows are a product of no depth, which reads no index. */
     const bool owned = run.expert >= 0;
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
     const Operand w = {
         product.w[owned ? run.expert : 0], nullptr, product.w.rows, product.w.columns, nullptr,
         epilogue.weight_edge(outputs)};
-    Loop::multiply(x, w, owned ? piece_of(product.depth, product.cut_length, blockIdx.z) : Span{});
+    Loop::multiply(x, w, owned ? piece_of(product.depth, product.cut_length, blockIdx.z) : Range{});
     epilogue.template finish<Loop>(run, outputs);
 }
 

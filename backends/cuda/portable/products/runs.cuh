@@ -8,19 +8,19 @@
 #include "../elements.cuh"
 #include "../warp.cuh"
 
-struct Span {
+struct Range {
     int begin, count;
 };
 
-/* A span less its first elements. It may be left with fewer than none, and `begin` may then wrap.
+/* A range less its first elements. It may be left with fewer than none, and `begin` may then wrap.
  */
-DEVICE Span after(Span span, int skipped) {
-    return {int(unsigned(span.begin) + skipped), span.count - skipped};
+DEVICE Range after(Range range, int skipped) {
+    return {int(unsigned(range.begin) + skipped), range.count - skipped};
 }
 
 struct Run {
     int expert; /* -1 for rows that no expert owns */
-    Span rows;  /* none, past the last run */
+    Range rows; /* none, past the last run */
 };
 
 /* The rows form experts + 2 groups: those before the first expert, each expert's, and the rest. */
@@ -36,7 +36,7 @@ struct Runs {
     /* A whole warp asks together. */
     DEVICE Run operator[](int run) const {
         if (!grouped)
-            return {0, run < limit ? piece({0, rows}, run) : Span{}};
+            return {0, run < limit ? piece({0, rows}, run) : Range{}};
         /* The last group that starts at or before the run. Each round divides the range by 32. */
         int group = 0;
         for (int range = experts + 3; range > 1;) {
@@ -52,12 +52,12 @@ struct Runs {
                 piece(entry(first_row, group), run - first_run[group])};
     }
 
-    DEVICE Span rows_of(int expert) const {
-        return grouped ? entry(first_row, expert + 1) : Span{0, rows};
+    DEVICE Range rows_of(int expert) const {
+        return grouped ? entry(first_row, expert + 1) : Range{0, rows};
     }
 
-    DEVICE Span runs_of(int expert) const {
-        return grouped ? entry(first_run, expert + 1) : Span{0, limit};
+    DEVICE Range runs_of(int expert) const {
+        return grouped ? entry(first_run, expert + 1) : Range{0, limit};
     }
 
     /* The tables' share of the scratch. */
@@ -74,11 +74,11 @@ struct Runs {
     moe_status tabulate(const moe_launch *launch);
 
   private:
-    DEVICE static Span entry(const int32_t *table, int group) {
+    DEVICE static Range entry(const int32_t *table, int group) {
         return {table[group], table[group + 1] - table[group]};
     }
 
-    DEVICE Span piece(Span whole, int number) const {
+    DEVICE Range piece(Range whole, int number) const {
         return {whole.begin + number * length, least(length, whole.count - number * length)};
     }
 };

@@ -5,7 +5,7 @@
  * ACROSS it, the last is the first of the next part, so the tile's last vector is of no use and its
  * edge must end sooner. The elements of a vector that crosses an end of the matrix are read alone.
  *
- * The operand has no index, and its edge is one span. */
+ * The operand has no index, and its edge is one range. */
 #ifndef MOE_PORTABLE_PRODUCTS_SHIFTING_LOADER_CUH
 #define MOE_PORTABLE_PRODUCTS_SHIFTING_LOADER_CUH
 
@@ -26,7 +26,7 @@ class ShiftingLoader {
     static constexpr int PARTS = Copies::PARTS;
 
     const Operand &operand;
-    const Span down, along;        /* the stored rows and columns to read */
+    const Range down, along;       /* the stored rows and columns to read */
     int started = 0, finished = 0; /* of the depth */
 
     /* This thread's copies are from rows a multiple of eight apart, which share their shift. */
@@ -86,7 +86,7 @@ class ShiftingLoader {
     static constexpr bool NEEDS_REGISTERS = true;
     static constexpr int LONGEST_EDGE = ACROSS ? TILE - OCTET : TILE;
 
-    DEVICE ShiftingLoader(const Operand &operand, Span depth)
+    DEVICE ShiftingLoader(const Operand &operand, Range depth)
         : operand(operand), down(ACROSS ? depth : operand.edge.whole()),
           along(ACROSS ? operand.edge.whole() : depth) {
         if (!ACROSS && along.count > 0 && readable(own_row(), along.begin - shift))

@@ -21,7 +21,7 @@ DEVICE void read_bias(const AnyFloats &bias, int expert, int column, int end,
 struct Store {
     AnyFloats out;
     bool vectors; /* whether `out` is in_vectors */
-    Span rows, columns;
+    Range rows, columns;
     bool accumulate;
     AnyFloats bias; /* ? */
     int expert;

@@ -122,7 +122,7 @@ struct TensorLoop {
     using Element = T;
     static constexpr int THREADS = MATRIX_THREADS, BLOCKS = MATRIX_BLOCKS;
 
-    DEVICE static void multiply(const Operand &left, const Operand &right, Span depth) {
+    DEVICE static void multiply(const Operand &left, const Operand &right, Range depth) {
         using namespace tensor;
         using Right = RightLoader<T, RIGHT_ACROSS>;
         /* Fragments are read a step ahead, if there are registers for two sets. */

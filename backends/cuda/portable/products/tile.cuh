@@ -12,12 +12,6 @@ constexpr int TILE = 128, HALF_TILE = TILE / 2;
 
 /* ---- Operands ---- */
 
-/* A weight or its gradient with contiguous rows, and whether that took a transposition. */
-inline bool is_transposed(const moe_tensor &weight) { return weight.stride[2] != 1; }
-inline moe_tensor as_stored(const moe_tensor &weight) {
-    return is_transposed(weight) ? moe_transposed(weight) : weight;
-}
-
 /* Whether a tensor's rows are whole, aligned vectors. An absent one's are. */
 inline bool in_vectors(const moe_tensor &tensor) {
     return !moe_present(&tensor) ||
@@ -49,19 +43,19 @@ inline Matrices matrices_of(const moe_tensor &tensor) {
 /* The positions along one edge of a tile. Its halves need not be neighbours in the matrix, so that
  * one tile can hold the gates and the ups of the same outputs. */
 struct Edge {
-    Span low, high;
+    Range low, high;
 
-    DEVICE static Edge of(Span span) {
-        const int in_low = least(span.count, HALF_TILE);
-        return {{span.begin, in_low}, {span.begin + in_low, span.count - in_low}};
+    DEVICE static Edge of(Range range) {
+        const int in_low = least(range.count, HALF_TILE);
+        return {{range.begin, in_low}, {range.begin + in_low, range.count - in_low}};
     }
 
     /* Of an edge whose halves are neighbours. */
-    DEVICE Span whole() const { return {low.begin, low.count + high.count}; }
+    DEVICE Range whole() const { return {low.begin, low.count + high.count}; }
 
     /* The matrix's row or column at a position, or -1. */
     DEVICE int operator[](int position) const {
-        const Span half = position < HALF_TILE ? low : high;
+        const Range half = position < HALF_TILE ? low : high;
         return position % HALF_TILE < half.count ? half.begin + position % HALF_TILE : -1;
     }
 };
@@ -95,7 +89,7 @@ DEVICE Place place_in_bands(unsigned number, int rows, int columns) {
 }
 
 /* The `number`th piece of `length` in 0..total. */
-DEVICE Span piece_of(int total, int length, int number) {
+DEVICE Range piece_of(int total, int length, int number) {
     return {number * length, least(length, total - number * length)};
 }
 
