@@ -24,8 +24,12 @@ bool find_near_ties(const call *of, const char *image, bool *marked) {
     const test_case *spec = &of->spec;
     const moe_mem none = {0};
     memset(marked, 0, (size_t)spec->tokens);
-    const bool exact_keys = !case_has(spec, "x") && !case_has(spec, "bias") &&
-                            (spec->routing.groups <= 1 || spec->values == VALUES_TIES);
+    /* sigmoid(x) + sigmoid(-x) is 1 for every x, so rounding alone orders such groups. */
+    const bool sums_tie =
+        spec->routing.score == MOE_SIGMOID && spec->routing.group_score == MOE_GROUP_TOP2;
+    const bool exact_keys =
+        !case_has(spec, "x") && !case_has(spec, "bias") &&
+        (spec->routing.groups <= 1 || (spec->values == VALUES_TIES && !sums_tie));
     if (!call_routes(of) || exact_keys)
         return true;
 

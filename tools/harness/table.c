@@ -215,7 +215,7 @@ const family large_families[] = {
     {4, "plan_chunks" INTS " T={5000|70000} E={2|1025|5000|20000} {|unrouted=10}"},
     {24, "router" HALVES INTS " T={1|16|17|64|129|600} H={64|264} {" FEW_EXPERTS "|" FEW_EXPERTS "|"
          MANY_EXPERTS "|" GROUPS "}" SCORES " {||+router_bias|+bias|-x -router|L=2}"},
-    {36, "router -x -router" FLOATS INTS " T={33|65|257|511|1024|1025|2048} {" FEW_EXPERTS "|"
+    {36, "router -x -router" FLOATS INTS " T={17|33|65|128|255|257|1024} {" FEW_EXPERTS "|"
          MANY_EXPERTS "|" GROUPS "}" SCORES " {|||+bias|values=ties|values=wild|L=2}"},
     {2, "router T=9000 H=64 {E=128 K=8|E=8 K=2} renormalize=1"},
     {8, "router_grad" HALVES " T={64|129|2100} H={64|264}" FEW_EXPERTS SCORES SUMS " {|+dlogits}"},

@@ -6,7 +6,7 @@ namespace {
 
 /* A token's row is cut into `pieces` of COUNT vectors, so that they are all nearly full. */
 template <class T, int N, int COUNT, int BATCH>
-__global__ void __launch_bounds__(TILE_THREADS, N * COUNT > 8 ? 3 : 4)
+__global__ void __launch_bounds__(TILE_THREADS, (COUNT * N > 8 ? 3 : 4))
     combine(Combine<T> call, AnyInts row_count, uint32_t pieces, uint64_t count) {
     await_earlier_kernels();
     const int last_row = last_counted_row(row_count);
@@ -26,7 +26,8 @@ struct Job {
         const int64_t count = args.out.shape[0] * pieces;
         return enqueue(launch, combine<T, N, COUNT, BATCH>,
                        unsigned(least(ceil_div(count, TILE_THREADS), MAX_GRID_X)), TILE_THREADS, 0,
-                       combine_of<T>(args, device_of(launch)), ints_of(args.row_count), uint32_t(pieces), count);
+                       combine_of<T>(args, device_of(launch)), ints_of(args.row_count),
+                       uint32_t(pieces), count);
     }
 
     /* Each keeps enough loads in flight to fill the memory pipeline, even with few slots. */

@@ -144,7 +144,8 @@ __global__ void __launch_bounds__(TILE_THREADS)
 
 template <class T, int N>
 struct Job {
-    static moe_status run(const moe_launch *launch, const moe_combine_wgrad_args &args, bool by_slot) {
+    static moe_status run(const moe_launch *launch, const moe_combine_wgrad_args &args,
+                          bool by_slot) {
         const Dots<T> call = {rows_of<T>(args.src),
                               rows_of<T>(args.dout),
                               slot_map_of(args.row_of_slot, args.slot_offsets),
@@ -154,10 +155,13 @@ struct Job {
                               int(args.dout.shape[1] / N),
                               device_of(launch).fault};
         if (by_slot) {
-            const Patches patches(call.map.count, call.vectors, {COUNT<N>, MAX_PATCH_SLOTS, true}, device_of(launch));
-            const size_t shared = sizeof(Factors<T>) * patches.patch_rows + RowSums::shared_bytes(patches);
+            const Patches patches(call.map.count, call.vectors, {COUNT<N>, MAX_PATCH_SLOTS, true},
+                                  device_of(launch));
+            const size_t shared =
+                sizeof(Factors<T>) * patches.patch_rows + RowSums::shared_bytes(patches);
             return RowSums::run(launch, patches, call.dweights, [&](RowSums dweights) {
-                return enqueue(launch, dot_by_slot<T, N>, patches.grid(), TILE_THREADS, shared, call, patches, dweights);
+                return enqueue(launch, dot_by_slot<T, N>, patches.grid(), TILE_THREADS, shared,
+                               call, patches, dweights);
             });
         }
         const auto blocks = unsigned(least(most(args.dout.shape[0], 1), MAX_GRID_X));
@@ -178,8 +182,8 @@ int64_t accepts_by_slot(void *device, const moe_op *op) {
     const auto &args = args_of<moe_combine_wgrad_args>(op);
     const int64_t columns = args.dout.shape[1];
     const bool fills = columns * moe_dtype_bytes(args.dout.dtype) >= FILLING_BYTES &&
-                 args.dout.shape[0] >= FILLING_BLOCKS * device_of(device).processors &&
-                 args.row_of_slot.shape[1] > 1;
+                       args.dout.shape[0] >= FILLING_BLOCKS * device_of(device).processors &&
+                       args.row_of_slot.shape[1] > 1;
     return fills || moe_present(&args.slot_offsets)
                ? MOE_DECLINE
                : RowSums::scratch_bytes(moe_elements(&args.dweights), columns);
@@ -187,6 +191,7 @@ int64_t accepts_by_slot(void *device, const moe_op *op) {
 
 } // namespace
 
-moe_kernel portable_combine_wgrad_by_slot = {"portable.by_slot", sizeof(moe_combine_wgrad_args), accepts_by_slot, run<true>};
+moe_kernel portable_combine_wgrad_by_slot = {"portable.by_slot", sizeof(moe_combine_wgrad_args),
+                                             accepts_by_slot, run<true>};
 moe_kernel portable_combine_wgrad_by_token = {"portable.by_token", sizeof(moe_combine_wgrad_args),
-                                     accepts_all, run<false>};
+                                              accepts_all, run<false>};

@@ -66,7 +66,7 @@ int64_t work_of(const Plan &plan) {
 }
 
 bool needs_table(const Plan &plan, const gpu_device &device) {
-    return work_of(plan) > gpu_cluster_limit(device) * USUAL_TILE ||
+    return work_of(plan) > most(gpu_cluster_limit(device) * PLAN_THREADS, USUAL_TILE) ||
            plan.source.local_experts > PLAN_WINDOW;
 }
 
