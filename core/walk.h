@@ -24,7 +24,7 @@ typedef struct moe_walk {
 /* Checks one step of a recipe and runs it. `args` may be changed. */
 void walk_step(moe_walk *walk, moe_any_args *args);
 
-/* Two steps. The second rides in the kernel of the first, if the backend can do that.  */
+/* Two steps. The second rides in the kernel of the first, if the backend can do that. */
 void walk_together(moe_walk *walk, moe_any_args *first, moe_any_args *second);
 
 /* Initialises a moe_any_args. */

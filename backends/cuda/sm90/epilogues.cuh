@@ -1,182 +1,22 @@
 /* The epilogue warpgroup takes each part of a tile from shared memory to global memory, while the
- * math warpgroups work on the next tile. It reads the sums as they were rounded, so the backward
- * pass recomputes from h exactly the activation that the forward pass used. */
+ * math warpgroups work on the next tile. */
 #ifndef MOE_SM90_EPILOGUES_CUH
 #define MOE_SM90_EPILOGUES_CUH
 
-#include "mainloop.cuh"
-#include "portable/activation.cuh"
+#include "activator.cuh"
 #include "rider.cuh"
 #include "unaligned.cuh"
 #include "wide.cuh"
 
-/* The two chunks of h behind one chunk of a: gate and up, or 8 interleaved pairs. */
-struct Chunks {
-    uint4 first, second;
-
-    template <class T>
-    DEVICE float at(int i) const {
-        return Vector<T, CHUNK>{i < CHUNK ? first : second}[i % CHUNK];
-    }
-};
-
-/* SwiGLU without options, which most models use, in 60% of the instructions. */
-struct PlainSwiglu {
-    DEVICE float value(float g, float u) const { return gradient(g, u, 0.0f).a; }
-
-    DEVICE ActivationGradient gradient(float g, float u, float da) const {
-        const Point f = gated_by_sigmoid<true>(g, 0.5f * g, 0.5f);
-        return {f.value * u, da * u * f.slope, da * f.value};
-    }
-};
-
 template <class T>
 struct Epilogue {
-    using Chunk = Vector<T, CHUNK>;
-
     const Chain &chain;
     Shared &shared;
     int warp;                                /* within the warpgroup */
     const Product &product = chain.links[0]; /* the only one that does more than store */
+    Activator<T> activator = {product, shared, warp};
     Tiles tiles = {shared};
     uint32_t received = 0; /* a bit for each team: the parity of the parts it has handed over */
-
-    DEVICE bool gated() const { return product.activation.gate_layout != MOE_GATE_NONE; }
-    DEVICE bool interleaved() const {
-        return product.activation.gate_layout == MOE_GATE_INTERLEAVED;
-    }
-
-    /* The up chunk of an activation without a gate. */
-    DEVICE static uint4 ones() {
-        const uint32_t pair = pack_pair<T>(1.0f, 1.0f);
-        return make_uint4(pair, pair, pair, pair);
-    }
-
-    /* `chunk` counts along the whole tile. */
-    DEVICE uint4 staged(int team, int row, int chunk) const {
-        return load_shared(shared_address(&shared.c[team][chunk / BOX_CHUNKS]) +
-                           box_offset(row, chunk % BOX_CHUNKS));
-    }
-
-    /* A thread takes one chunk of a, in every 8th row with a gate and every 4th without. */
-    template <bool INTERLEAVED, class Function>
-    DEVICE void activate(const Tile &tile, Part part, int team, const Function &activation) const {
-        constexpr int ROWS_AT_ONCE = 4;
-        const int shift = gated(), row_chunks = TILE_BOXES * BOX_CHUNKS >> shift;
-        const int chunk = epilogue_thread() & (row_chunks - 1), row_step = EPILOGUE_WARPS << shift;
-        const int column = (tile.first_box * BOX >> shift) + chunk * CHUNK;
-        if (chunk * CHUNK >= tile.boxes * BOX >> shift || column >= product.width)
-            return;
-        const int first = product.paired ? chunk + chunk / BOX_CHUNKS * BOX_CHUNKS : chunk << shift;
-        const int second = first + (product.paired ? BOX_CHUNKS : 1);
-
-        const int first_row = epilogue_thread() >> (5 - shift);
-        uint16_t *a_row = product.a[part.first + first_row] + column;
-#pragma unroll 1
-        for (int top = first_row; top < part.count; top += ROWS_AT_ONCE * row_step) {
-            Chunks h[ROWS_AT_ONCE];
-#pragma unroll
-            for (int i = 0; i < ROWS_AT_ONCE; i++) {
-                h[i].first = staged(team, top + i * row_step, first);
-                h[i].second =
-                    INTERLEAVED || gated() ? staged(team, top + i * row_step, second) : ones();
-            }
-#pragma unroll
-            for (int i = 0; i < ROWS_AT_ONCE; i++, a_row += row_step * product.a.stride) {
-                float a[CHUNK];
-#pragma unroll
-                for (int j = 0; j < CHUNK; j++)
-                    a[j] =
-                        activation.value(h[i].template at<T>(INTERLEAVED ? 2 * j : j),
-                                         h[i].template at<T>(INTERLEAVED ? 2 * j + 1 : j + CHUNK));
-                store_if(top + i * row_step < part.count, a_row, Chunk::of(a).words);
-            }
-        }
-    }
-
-    /* Where a's column lies in h: the first chunk, and how much further the second. */
-    DEVICE int2 place_in_h(int column) const {
-        return interleaved() ? make_int2(2 * column, CHUNK) : make_int2(column, product.width);
-    }
-
-    /* A warp takes 16 rows, four at a time, while the next four rows of h load. There is one warp
-     * to a scheduler and nothing hides its stalls, so the loop has no branch and little addressing.
-     */
-    template <bool INTERLEAVED, class Function>
-    DEVICE void deactivate(const Tile &tile, Part part, int team,
-                           const Function &activation) const {
-        constexpr int WARP_ROWS = BOX / EPILOGUE_WARPS, BATCH = 4;
-        const int lane = lane_id(), top = warp * WARP_ROWS;
-        const int rows = least(part.count - top, WARP_ROWS), first_row = part.first + top;
-        const int column = product.column(tile, 0) + lane * CHUNK;
-        const bool inside = lane < tile.boxes * BOX_CHUNKS && column < product.width;
-        const int2 place = place_in_h(column);
-        const float scales = product.scale && lane < rows ? product.scale[first_row + lane] : 1.0f;
-
-        const int first_rows = inside ? rows : 0, second_rows = gated() ? first_rows : 0;
-        const int a_rows = product.a.data ? first_rows : 0;
-        const uint16_t *h_row = product.h[first_row] + place.x;
-        uint16_t *dh_row = product.dh[first_row] + place.x, *a_row = product.a[first_row] + column;
-        Chunks next[BATCH];
-        const auto fetch = [&](int base) {
-#pragma unroll
-            for (int i = 0; i < BATCH; i++, h_row += product.h.stride) {
-                load_if(base + i < first_rows, next[i].first, h_row);
-                load_if(base + i < second_rows, next[i].second,
-                        h_row + (INTERLEAVED ? CHUNK : place.y));
-            }
-        };
-#pragma unroll
-        for (Chunks &chunks : next)
-            chunks = {ones(), ones()};
-        fetch(0);
-#pragma unroll 1
-        for (int base = 0; base < rows; base += BATCH) {
-            Chunks h[BATCH];
-#pragma unroll
-            for (int i = 0; i < BATCH; i++)
-                h[i] = next[i];
-            fetch(base + BATCH);
-            float dots[BATCH];
-#pragma unroll
-            for (int i = 0; i < BATCH;
-                 i++, dh_row += product.dh.stride, a_row += product.a.stride) {
-                const int row = base + i;
-                const Chunk da = {staged(team, top + row, lane)};
-                const float scale = shuffle(scales, row);
-                float dh[2][CHUNK], a[CHUNK], dot = 0;
-#pragma unroll
-                for (int j = 0; j < CHUNK; j++) {
-                    const int g = INTERLEAVED ? 2 * j : j, u = INTERLEAVED ? g + 1 : g + CHUNK;
-                    const ActivationGradient at = activation.gradient(
-                        h[i].template at<T>(g), h[i].template at<T>(u), scale * da[j]);
-                    dot = fmaf(da[j], at.a, dot);
-                    a[j] = scale * at.a;
-                    dh[g / CHUNK][g % CHUNK] = at.dg;
-                    dh[u / CHUNK][u % CHUNK] = at.du;
-                }
-                dots[i] = inside ? dot : 0.0f;
-                store_if(row < first_rows, dh_row, Chunk::of(dh[0]).words);
-                store_if(row < second_rows, dh_row + (INTERLEAVED ? CHUNK : place.y),
-                         Chunk::of(dh[1]).words);
-                store_if(row < a_rows, a_row, Chunk::of(a).words);
-            }
-            const float dot = sums_of_four(dots);
-            const int row = base + lane / 8;
-            if (product.dscale_parts && lane % 8 == 0 && row < rows)
-                product.dscale_parts[int64_t(tile.n) * product.rows + first_row + row] = dot;
-        }
-    }
-
-    /* Lanes 8i to 8i + 7 get the warp's sum of values[i], in six shuffles for all four. */
-    DEVICE static float sums_of_four(const float (&values)[4]) {
-        const auto trade = [](float low, float high, int bit) {
-            const bool upper = lane_id() & bit;
-            return (upper ? high : low) + shuffle_xor(upper ? low : high, bit);
-        };
-        return warp_sum(trade(trade(values[0], values[2], 16), trade(values[1], values[3], 16), 8),
-                        8);
-    }
 
     /* Calls work(team, first box) on each of a tile's parts, once it is staged. */
     template <int ROUND_BOXES = TILE_BOXES, class Work>
@@ -233,13 +73,16 @@ struct Epilogue {
         if (product.output == DEACTIVATE)
             return tiles.for_each([&](const Tile &tile) {
                 drain(tile, [&](int team, int) {
-                    deactivate<INTERLEAVED>(tile, tile.part(team), team, activation);
+                    activator.template deactivate<INTERLEAVED>(tile, tile.part(team), team,
+                                                               activation);
                 });
             });
         tiles.for_each([&](const Tile &tile) {
             drain(tile, [&](int team, int) {
-                store_and(product, tile, team,
-                          [&] { activate<INTERLEAVED>(tile, tile.part(team), team, activation); });
+                store_and(product, tile, team, [&] {
+                    activator.template activate<INTERLEAVED>(tile, tile.part(team), team,
+                                                             activation);
+                });
             });
             if (chain.length > 1 && elect_one())
                 release_count(chain.finished_of(tile), tile.solo ? CLUSTER_BLOCKS : 1);
@@ -250,7 +93,7 @@ struct Epilogue {
     /* Each kind of output has its own loop over the tiles, and so all the registers to itself. */
     DEVICE void run() {
         const auto apply = [&](const auto &activation) {
-            interleaved() ? run_with<true>(activation) : run_with<false>(activation);
+            activator.interleaved() ? run_with<true>(activation) : run_with<false>(activation);
         };
         const moe_activation &options = product.activation;
         if (product.output == STORE)
