@@ -131,14 +131,14 @@ static moe_status launch(const moe_walk *walk, moe_kernel_run run, bool last) {
 }
 
 static void choose_kernel(moe_walk *walk, const moe_kernel *kernel, const moe_op *op,
-                          int64_t scratch_bytes) {
+                          int64_t scratch_bytes, const moe_op **rider) {
     const char *pin = walk->exec->kernel;
     const moe_device *device = walk->device;
     moe_kernel_run run = {kernel, walk_take(walk, (uint64_t)scratch_bytes), op, NULL};
-    if (walk->rider && device->backend->carries && (!pin || pins(pin, kernel)) &&
-        device->backend->carries(device->state, kernel, op, walk->rider)) {
-        run.rider = walk->rider;
-        walk->rider = NULL;
+    if (rider && device->backend->carries && (!pin || pins(pin, kernel)) &&
+        device->backend->carries(device->state, kernel, op, *rider)) {
+        run.rider = *rider;
+        *rider = NULL;
     }
     if (walk->runs)
         walk->status = list_run(walk->runs, run);
@@ -146,8 +146,10 @@ static void choose_kernel(moe_walk *walk, const moe_kernel *kernel, const moe_op
         walk->status = launch(walk, run, true);
 }
 
-/* Runs a checked call, and returns the name of what ran it. */
-static const char *dispatch(moe_walk *walk, const moe_any_args *args, bool strict) {
+/* Runs a checked call, and returns the name of what ran it. If its kernel carries the `rider`,
+ * which is optional, that becomes NULL. A recipe's steps are not offered it. */
+static const char *dispatch(moe_walk *walk, const moe_any_args *args, bool strict,
+                            const moe_op **rider) {
     const char *pin = walk->exec->kernel;
     const recipe composed = strict ? NULL : recipes[args->op.code];
     int64_t scratch_bytes = 0;
@@ -157,7 +159,7 @@ static const char *dispatch(moe_walk *walk, const moe_any_args *args, bool stric
 
     const uint64_t used = walk->used;
     if (kernel)
-        choose_kernel(walk, kernel, &args->op, scratch_bytes);
+        choose_kernel(walk, kernel, &args->op, scratch_bytes, rider);
     else if (composed)
         composed(walk, args);
     else if (strict)
@@ -181,25 +183,34 @@ static moe_status named(moe_status status, const moe_op *op) {
     return fail(status, "%s: %s", moe_signature_of(op->code)->name, moe_last_error());
 }
 
-void walk_step(moe_walk *walk, moe_any_args *args) {
+/* Whether the walk is still sound after checking this step, and the step has anything to write. */
+static bool check_step(moe_walk *walk, moe_any_args *args) {
+    if (walk->status != MOE_OK)
+        return false;
+    call_facts facts;
+    walk->status = named(check(args, &facts), &args->op);
+    return walk->status == MOE_OK && facts.writes;
+}
+
+static void run_step(moe_walk *walk, const moe_any_args *args, const moe_op **rider) {
     if (walk->status != MOE_OK)
         return;
-    call_facts facts;
-    walk->status = check(args, &facts);
-    if (walk->status == MOE_OK && facts.writes)
-        dispatch(walk, args, false);
+    dispatch(walk, args, false, rider);
     named(walk->status, &args->op);
 }
 
+void walk_step(moe_walk *walk, moe_any_args *args) {
+    if (check_step(walk, args))
+        run_step(walk, args, NULL);
+}
+
 void walk_together(moe_walk *walk, moe_any_args *first, moe_any_args *second) {
-    call_facts facts;
-    const bool offered = walk->status == MOE_OK && check(second, &facts) == MOE_OK && facts.writes;
-    walk->rider = offered ? &second->op : NULL;
-    walk_step(walk, first);
-    const bool carried = offered && !walk->rider;
-    walk->rider = NULL;
-    if (!carried)
-        walk_step(walk, second);
+    const bool first_writes = check_step(walk, first);
+    const moe_op *rider = check_step(walk, second) ? &second->op : NULL;
+    if (first_writes)
+        run_step(walk, first, rider ? &rider : NULL);
+    if (rider)
+        run_step(walk, second, NULL);
 }
 
 /* ---- The caller's call ---- */
@@ -253,7 +264,7 @@ static moe_status walk_call(moe_device *device, moe_any_args *args, const moe_ex
                      .exec = exec,
                      .runs = &list,
                      .workspace = aligned_workspace(device, exec->workspace)};
-    choice->kernel = dispatch(&walk, args, strict);
+    choice->kernel = dispatch(&walk, args, strict, NULL);
     choice->workspace_bytes = walk.peak ? walk.peak + WORKSPACE_ALIGNMENT : 0;
     status = walk.status;
     if (status == MOE_OK && launching)

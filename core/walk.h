@@ -18,7 +18,6 @@ typedef struct moe_walk {
     moe_mem workspace;     /* aligned */
     uint64_t used; /* a stack: a step gives back what it took, and a recipe may do so sooner */
     uint64_t peak;
-    const moe_op *rider; /* waits for the next kernel to carry it */
 } moe_walk;
 
 /* Checks one step of a recipe and runs it. `args` may be changed. */
