@@ -109,7 +109,7 @@ class InputLoader {
     }
 
   private:
-    static constexpr int BOX_CHUNKS = BOX / CHUNK, ROW_CHUNKS = STAGE_BOXES * BOX_CHUNKS;
+    static constexpr int ROW_CHUNKS = STAGE_BOXES * BOX_CHUNKS;
     static constexpr int PASS_ROWS = WARPGROUP / ROW_CHUNKS, PASSES = BOX / PASS_ROWS;
 
     const Decode &call;

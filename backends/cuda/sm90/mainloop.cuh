@@ -7,7 +7,6 @@
 #include "wide.cuh"
 
 constexpr int TEAM_WARPS = 4, TEAM_THREADS = TEAM_WARPS * WARP;
-constexpr int BOX_CHUNKS = BOX / CHUNK;
 
 constexpr int SLICES = BOX / 16;
 
