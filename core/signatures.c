@@ -55,9 +55,12 @@ static const moe_operand route[] = {
 
 #define ARGS moe_route_grad_args
 static const moe_operand route_grad[] = {
-    OPERAND(logits, OPT, DATA, "TE"),   OPERAND(ids, FLAT, INT, "TK"),
-    OPERAND(dweights, FLAT, F32, "TK"), OPERAND(add, OPT, F32, "TE"),
-    OPERAND(dlogits, OUT, FLOAT, "TE"), OPERAND(weights, OPT | FLAT, F32, "TK"),
+    OPERAND(logits, OPT, DATA, "TE"),
+    OPERAND(ids, FLAT, INT, "TK"),
+    OPERAND(weights, OPT | FLAT, F32, "TK"),
+    OPERAND(dweights, FLAT, F32, "TK"),
+    OPERAND(add, OPT, F32, "TE"),
+    OPERAND(dlogits, OUT, FLOAT, "TE"),
 };
 #undef ARGS
 
@@ -99,9 +102,9 @@ static const moe_operand gather[] = {
     OPERAND(slot_of_row, OPT | FLAT, I32, "R"),
     OPERAND(row_of_slot, OPT | FLAT, I32, "TK|S"),
     OPERAND(slot_offsets, OPT | FLAT, I32, "t"),
-    OPERAND(out, OUT, BYTES, "RH"),
     OFFSETS,
     OPERAND(row_count, OPT, INT, "U"),
+    OPERAND(out, OUT, BYTES, "RH"),
 };
 #undef ARGS
 
@@ -112,9 +115,9 @@ static const moe_operand combine[] = {
     OPERAND(slot_offsets, OPT | FLAT, I32, "t"),
     OPERAND(weights, OPT | FLAT, F32, "TK|S"),
     OPERAND(add, OPT, DATA, "TH"),
-    OPERAND(out, OUT, DATA, "TH"),
     OFFSETS,
     OPERAND(row_count, OPT, INT, "U"),
+    OPERAND(out, OUT, DATA, "TH"),
 };
 #undef ARGS
 
@@ -208,9 +211,9 @@ static const moe_operand router_grad[] = {
     OPERAND(router, WEIGHT, DATA, "EH"),
     OPERAND(logits, OPT, F32, "TE"),
     OPERAND(ids, FLAT, INT, "TK"),
+    OPERAND(weights, OPT | FLAT, F32, "TK"),
     OPERAND(dweights, FLAT, F32, "TK"),
     ROUTER_GRADS,
-    OPERAND(weights, OPT | FLAT, F32, "TK"),
 };
 #undef ARGS
 
@@ -290,6 +293,7 @@ static const moe_signature signatures[MOE_OP_COUNT] = {
     [MOE_OP_MATMUL_WGRAD] = SIGNATURE(matmul_wgrad, moe_matmul_wgrad_args),
     [MOE_OP_ACT] = SIGNATURE(act, moe_act_args),
     [MOE_OP_ACT_GRAD] = SIGNATURE(act_grad, moe_act_grad_args),
+    [MOE_OP_PLAN_SORTED] = SIGNATURE(plan_sorted, moe_plan_sorted_args),
     [MOE_OP_MATMUL_ACT] = SIGNATURE(matmul_act, moe_matmul_act_args),
     [MOE_OP_MATMUL_ACT_GRAD] = SIGNATURE(matmul_act_grad, moe_matmul_act_grad_args),
     [MOE_OP_ROUTER] = SIGNATURE(router, moe_router_args),
@@ -298,7 +302,6 @@ static const moe_signature signatures[MOE_OP_COUNT] = {
     [MOE_OP_EXPERTS_GRAD] = SIGNATURE(experts_grad, moe_experts_grad_args),
     [MOE_OP_LAYER] = SIGNATURE(layer, moe_layer_args),
     [MOE_OP_LAYER_GRAD] = SIGNATURE(layer_grad, moe_layer_grad_args),
-    [MOE_OP_PLAN_SORTED] = SIGNATURE(plan_sorted, moe_plan_sorted_args),
 };
 
 const moe_signature *moe_signature_of(uint32_t code) {

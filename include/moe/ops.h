@@ -33,6 +33,8 @@ typedef enum moe_op_code {
     MOE_OP_MATMUL_WGRAD,
     MOE_OP_ACT,
     MOE_OP_ACT_GRAD,
+    /* A primitive that no recipe needs. */
+    MOE_OP_PLAN_SORTED,
     /* Recipes: composed from smaller operations, unless the backend has a fused kernel. */
     MOE_OP_MATMUL_ACT,
     MOE_OP_MATMUL_ACT_GRAD,
@@ -42,8 +44,6 @@ typedef enum moe_op_code {
     MOE_OP_EXPERTS_GRAD,
     MOE_OP_LAYER,
     MOE_OP_LAYER_GRAD,
-    /* A primitive that no recipe needs. */
-    MOE_OP_PLAN_SORTED,
     MOE_OP_COUNT
 } moe_op_code;
 
@@ -92,10 +92,10 @@ typedef struct moe_route_grad_args {
     moe_routing routing;
     moe_tensor logits;   /* [T,E] ? */
     moe_tensor ids;      /* [T,K] int */
+    moe_tensor weights;  /* [T,K] f32 ? read only if the logits are absent */
     moe_tensor dweights; /* [T,K] f32 */
     moe_tensor add;      /* [T,E] f32 ? */
     moe_tensor dlogits;  /* out [T,E], of any float dtype */
-    moe_tensor weights;  /* [T,K] f32 ? read only if the logits are absent */
 } moe_route_grad_args;
 
 /* ---- Plans ---- */
@@ -122,12 +122,12 @@ typedef struct moe_plan_args {
     moe_op op;
     int32_t align;           /* round each expert's rows up to a multiple of this; 0 means 1 */
     int32_t capacity;        /* or give each exactly this many rows, for its earliest slots */
+    int32_t keep_unrouted;   /* give the slots with no local expert rows too */
     moe_tensor ids;          /* [T,K] int, or [S] with tokens */
     moe_tensor tokens;       /* [S] int ? ascending: each slot's token */
     moe_tensor expert_map;   /* [E] int ? each expert's local number; without it E = L */
     moe_maps maps;           /* out; counts ? slot_of_row ? token_of_row ? R >= moe_plan_rows */
     moe_tensor offsets_copy; /* out [L+1] int ? */
-    int32_t keep_unrouted;
 } moe_plan_args;
 
 /* The rows that a plan needs for the worst routing. */
@@ -177,9 +177,9 @@ typedef struct moe_gather_args {
     moe_tensor slot_of_row;  /* [R] i32 ? a row with no slot gives zeros */
     moe_tensor row_of_slot;  /* [T,K] i32 ? or [S] with slot_offsets */
     moe_tensor slot_offsets; /* [T+1] i32 ? */
-    moe_tensor out;          /* out [R,H] */
     moe_tensor offsets;      /* [L+1] i32 ? a row outside offsets[0]..offsets[L] gives zeros */
     moe_tensor row_count;    /* [1] int ? rows from this one on are left as they are */
+    moe_tensor out;          /* out [R,H] */
 } moe_gather_args;
 
 /* out[t] = add[t] + the sum, in slot order, of weights[s] * src[row_of_slot[s]]. The weight of a
@@ -191,9 +191,9 @@ typedef struct moe_combine_args {
     moe_tensor slot_offsets; /* [T+1] i32 ? */
     moe_tensor weights;      /* f32 ? shaped like row_of_slot; absent means 1 */
     moe_tensor add;          /* [T,H] ? may be out itself */
-    moe_tensor out;          /* out [T,H] */
     moe_tensor offsets;      /* [L+1] i32 ? a row outside offsets[0]..offsets[L] is out of range */
     moe_tensor row_count;    /* [1] int ? rows from this one on count as -1 */
+    moe_tensor out;          /* out [T,H] */
 } moe_combine_args;
 
 /* dweights[s] = dot(src[row_of_slot[s]], dout[t]), or 0 for a slot with no row. */
@@ -326,12 +326,12 @@ typedef struct moe_router_grad_args {
     moe_routing routing;
     int32_t accumulate;                /* add to drouter and drouter_bias */
     moe_tensor x, router, logits, ids; /* as in router */
+    moe_tensor weights;                /* [T,K] f32 ? in place of the logits, as in route_grad */
     moe_tensor dweights;               /* [T,K] f32 */
     moe_tensor dlogits;                /* [T,E] f32 ? from a loss on the logits themselves */
     moe_tensor dx;                     /* out [T,H] ? */
     moe_tensor drouter;                /* out [E,H] ? like x or f32 */
     moe_tensor drouter_bias;           /* out [E] ? like x or f32 */
-    moe_tensor weights;                /* [T,K] f32 ? in place of the logits, as in route_grad */
 } moe_router_grad_args;
 
 /* The experts' parameters. Their gradients have the same shapes; each is ?, and like x or f32. */
@@ -364,7 +364,8 @@ typedef struct moe_experts_args {
 typedef struct moe_experts_grad_args {
     moe_op op;
     moe_activation activation;
-    int32_t accumulate; /* add to dparams */
+    int32_t accumulate;  /* add to dparams */
+    int32_t overwrite_h; /* h becomes an output with nothing of use, and the workspace shrinks */
     moe_tensor x, weights;
     moe_params params;
     moe_maps maps;
@@ -373,7 +374,6 @@ typedef struct moe_experts_grad_args {
     moe_tensor dx;       /* out [T,H] ? */
     moe_tensor dweights; /* out f32 ? shaped like weights */
     moe_params dparams;  /* out */
-    int32_t overwrite_h; /* h becomes an output with nothing of use, and the workspace shrinks */
 } moe_experts_grad_args;
 
 /* router, then experts. Every output but out is ?. Training asks for all but the counts. */
@@ -393,7 +393,8 @@ typedef struct moe_layer_grad_args {
     moe_op op;
     moe_routing routing;
     moe_activation activation;
-    int32_t accumulate; /* add to drouter, drouter_bias and dparams */
+    int32_t accumulate;  /* add to drouter, drouter_bias and dparams */
+    int32_t overwrite_h; /* as in experts_grad */
     moe_tensor x, router;
     moe_params params;
     moe_tensor logits, ids, weights; /* logits ? as in route_grad */
@@ -403,7 +404,6 @@ typedef struct moe_layer_grad_args {
     moe_tensor dlogits;                   /* [T,E] f32 ? as in router_grad */
     moe_tensor dx, drouter, drouter_bias; /* out, as in router_grad */
     moe_params dparams;                   /* out */
-    int32_t overwrite_h;                  /* as in experts_grad */
 } moe_layer_grad_args;
 
 /* Room for the arguments of any operation. */
@@ -413,6 +413,7 @@ typedef union moe_any_args {
     moe_route_grad_args route_grad;
     moe_plan_args plan;
     moe_plan_chunks_args plan_chunks;
+    moe_plan_sorted_args plan_sorted;
     moe_gather_args gather;
     moe_combine_args combine;
     moe_combine_wgrad_args combine_wgrad;
@@ -428,7 +429,6 @@ typedef union moe_any_args {
     moe_experts_grad_args experts_grad;
     moe_layer_args layer;
     moe_layer_grad_args layer_grad;
-    moe_plan_sorted_args plan_sorted;
 } moe_any_args;
 
 #endif

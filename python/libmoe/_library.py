@@ -186,12 +186,10 @@ class Call:
         options: bytes,
         views: Mapping[str, View],
         kernel: str | None,
-        last_options: bytes,
     ) -> None:
         args = bytearray(signature.size + 8 * _EXEC_WORDS)
         header = _HEADER.pack(signature.size, signature.code) + options
         args[: len(header)] = header
-        args[signature.size - len(last_options) : signature.size] = last_options
         offsets = [signature.operands[name].offset for name in views]
         for offset, (address, dtype, shape, stride) in zip(offsets, views.values(), strict=True):
             fields = (address, 0, dtype, len(shape), *_three(shape), *_three(stride))

@@ -142,7 +142,7 @@ static void solve_whole(const problem *task) {
                                           args->out};
         const moe_experts_grad_args backward = {{sizeof backward, MOE_OP_EXPERTS_GRAD},
                                                 .accumulate = grad->accumulate,
-                                                args->x,
+                                                .x = args->x,
                                                 args->weights,
                                                 args->params,
                                                 maps,
@@ -171,7 +171,7 @@ static void solve_whole(const problem *task) {
     const moe_layer_grad_args backward = {{sizeof backward, MOE_OP_LAYER_GRAD},
                                           args->routing,
                                           .accumulate = grad->accumulate,
-                                          args->x,
+                                          .x = args->x,
                                           args->router,
                                           args->params,
                                           forward.logits,

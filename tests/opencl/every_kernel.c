@@ -106,9 +106,9 @@ START_TEST(ragged_rows_there_and_back) {
     compare(
         (moe_any_args){.gather = {OP(GATHER), x, maps.token_of_row, .out = like(rows, MOE_BF16)}});
     compare((moe_any_args){.gather = {OP(GATHER), x, maps.token_of_row, weights, maps.slot_of_row,
-                                      maps.row_of_slot, maps.slot_offsets, rows}});
+                                      maps.row_of_slot, maps.slot_offsets, .out = rows}});
     compare((moe_any_args){.combine = {OP(COMBINE), rows, maps.row_of_slot, maps.slot_offsets,
-                                       weights, x, like(x, MOE_BF16)}});
+                                       weights, x, .out = like(x, MOE_BF16)}});
     compare((moe_any_args){.combine_wgrad = {OP(COMBINE_WGRAD), rows, maps.row_of_slot,
                                              maps.slot_offsets, x, like(weights, MOE_F32)}});
 }

@@ -97,9 +97,12 @@ static void run_route(job *run) {
     result(run, "ids", route.ids);
     result(run, "weights", route.weights);
 
-    moe_route_grad_args grad = {
-        HEADER(grad, MOE_OP_ROUTE_GRAD), routing, logits, route.ids, input(run, "dweights"),
-        .dlogits = as(MOE_F32, logits)};
+    moe_route_grad_args grad = {HEADER(grad, MOE_OP_ROUTE_GRAD),
+                                routing,
+                                logits,
+                                route.ids,
+                                .dweights = input(run, "dweights"),
+                                .dlogits = as(MOE_F32, logits)};
     if (!moe_present(&grad.dweights))
         return;
     submit(run, &grad.op);
@@ -146,7 +149,7 @@ static void run_permute(job *run) {
     moe_plan_args plan = {HEADER(plan, MOE_OP_PLAN),
                           options->align,
                           options->capacity,
-                          ids,
+                          .ids = ids,
                           .expert_map = input(run, "expert_map"),
                           maps_for(ids, local, 0)};
     const int64_t rows = count_rows(run, plan);

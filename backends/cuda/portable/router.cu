@@ -47,7 +47,7 @@ struct Job {
     Job(const moe_router_args &args, const gpu_device &device)
         : call(route_call_of(args, device)),
           layout(SieveLayout::of(args, call.router, gpu_cluster_limit(device) * PLAN_THREADS)),
-          plan(plan_of({{}, 1, 0, args.ids, {}, args.expert_map, args.maps, {}, 0}, device)) {
+          plan(plan_of({{}, 1, 0, 0, args.ids, {}, args.expert_map, args.maps, {}}, device)) {
         const int64_t all_lanes = int64_t(call.tokens) << layout.lane_shift;
         plan.cluster = most(all_lanes, plan.slots) <= PLAN_THREADS ? 1 : gpu_cluster_limit(device);
         tokens = ceil_div(int64_t(call.tokens), plan.cluster);

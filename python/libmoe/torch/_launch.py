@@ -91,8 +91,7 @@ class Launcher:
         results = self.allocate(tensors, options)
         named = zip((*self.tensors, *self.results), (*tensors, *results), strict=True)
         views = {name: self._view(name, tensor) for name, tensor in named if tensor is not None}
-        kernel, last = named_options.get("kernel"), _options.pack_last(named_options)
-        call = Call(_open(device), self._signature, packed, views, kernel, last)
+        call = Call(_open(device), self._signature, packed, views, named_options.get("kernel"))
         return repeater(call, device, tensors, results)
 
     def _common_device(self, tensors: Tensors) -> torch.device:

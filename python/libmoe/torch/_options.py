@@ -26,17 +26,16 @@ _MEMBERS = {
     **dict.fromkeys(_CHOICES, "str"),
     **dict.fromkeys(("top_k", "groups"), "int"),
     **dict.fromkeys(("keep_groups", "align", "capacity"), "int?"),
-    **dict.fromkeys(("renormalize", "replay", "accumulate", "skip_unowned"), "bool"),
+    **dict.fromkeys(("renormalize", "replay", "accumulate"), "bool"),
+    **dict.fromkeys(("skip_unowned", "keep_unrouted", "overwrite_h"), "bool"),
     **dict.fromkeys(("scale", "alpha", "beta"), "float"),
     "limit": "float?",
 }
-_LAST_MEMBERS = ("overwrite_h", "keep_unrouted")
 # C reads 0 as "the default", which is not what a caller who wrote 0 means.
 _NEVER_ZERO = {"scale", "alpha", "limit", "groups", "keep_groups", "align", "capacity"}
 
 # The options that are no member of an argument struct decide which results there are.
 SCHEMA_TYPES = _MEMBERS | {
-    **dict.fromkeys(_LAST_MEMBERS, "bool"),
     "train": "bool",
     "dtype": "ScalarType",
     "local_experts": "SymInt",
@@ -66,8 +65,3 @@ def pack(operation: str, options: Mapping[str, Any]) -> bytes:
         except (ValueError, OverflowError, struct.error) as error:
             raise Error(f"{operation}: {name} is {value!r}: {error}") from None
     return packed
-
-
-def pack_last(options: Mapping[str, Any]) -> bytes:
-    """The member that follows an argument struct's last tensor, with its padding."""
-    return b"".join(struct.pack("i4x", options[name]) for name in _LAST_MEMBERS if name in options)
