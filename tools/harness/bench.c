@@ -51,6 +51,13 @@ static double count_bytes(const call *of) {
     return bytes;
 }
 
+static double count_weight_bytes(const call *of) {
+    double bytes = 0;
+    FOR_OPERANDS(each, of)
+    bytes += each->tensor.rank == 3 ? bytes_of(each) : 0;
+    return bytes;
+}
+
 static double measure_skew(const call *of) {
     double most = 0;
     double all = 0;
@@ -95,15 +102,14 @@ static enum bench_outcome prepare_exec(rig *bench, const test_case *spec, bench_
                : BENCH_FAILED;
 }
 
+/* Weights that overflow the cache alone are shared, and met by other routings. */
 static bool add_variant(rig *bench, test_case spec) {
-    double weight_bytes = 0;
-    if (bench->count > 0)
-        FOR_OPERANDS(each, bench->variants->of)
-    weight_bytes += each->tensor.rank == 3 ? bytes_of(each) : 0;
+    const resident *first = bench->count > 0 ? bench->variants : NULL;
     spec.seed ^= bench->count;
     resident *next = &bench->variants[bench->count++];
-    return resident_create(next, bench->device, &spec,
-                           weight_bytes > COLD_BYTES / 2 ? bench->variants : NULL) &&
+    if (first && count_weight_bytes(first->of) <= COLD_BYTES / 2)
+        return resident_copy(next, first);
+    return resident_create(next, bench->device, &spec, first) &&
            resident_learn_routing(next, &bench->exec);
 }
 
@@ -174,7 +180,7 @@ enum bench_outcome bench_case(moe_device *device, const test_case *spec,
         outcome = measure(bench, spec, options, result);
         moe_free(device, bench->exec.workspace);
     }
-    for (int i = 0; i < bench->count; i++)
+    for (int i = bench->count - 1; i >= 0; i--)
         resident_destroy(&bench->variants[i]);
     free(bench);
     return outcome;

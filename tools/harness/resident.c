@@ -6,8 +6,7 @@
 
 enum {
     POOL_PERIOD = 262139,
-    EXPERT_STEP = 1009, /* between the starts of two experts in the pool */
-    STREAM_PERIODS = 32 /* in one upload */
+    EXPERT_STEP = 1009 /* between the starts of two experts in the pool */
 };
 
 moe_tensor resident_tensor(const resident *on, const operand *which) {
@@ -35,36 +34,64 @@ static moe_mem make_pool(const operand *which, int64_t bytes) {
     return moe_pointer(pool);
 }
 
-static bool upload_at(const resident *on, moe_mem to, int64_t at, const void *from, int64_t bytes) {
-    to.offset += (uint64_t)at;
-    return succeeded(moe_upload(on->device, NULL, to, from, (uint64_t)bytes));
+/* The device spreads data far sooner than the host can send it. */
+static bool copy_rows(moe_device *device, moe_tensor from, moe_tensor to) {
+    const moe_gather_args copy = {{sizeof copy, MOE_OP_GATHER}, .src = from, .out = to};
+    return succeeded(moe_run(device, &copy.op, NULL));
 }
 
-static bool stream_pool(const resident *on, const operand *which) {
-    const moe_tensor tensor = resident_tensor(on, which);
-    const int64_t bytes = extent_bytes(&tensor);
-    const int64_t part =
-        smaller(bytes, (int64_t)STREAM_PERIODS * POOL_PERIOD * moe_dtype_bytes(tensor.dtype));
-    void *pool = make_pool(which, part).handle;
-    bool ok = true;
-    for (int64_t at = 0; ok && at < bytes; at += part)
-        ok = upload_at(on, tensor.mem, at, pool, smaller(part, bytes - at));
-    free(pool);
-    return ok;
+/* All that a tensor spans, gaps included. */
+static int64_t extent_of(const moe_tensor *tensor) {
+    return extent_bytes(tensor) / moe_dtype_bytes(tensor->dtype);
+}
+
+static moe_tensor rows_at(moe_mem mem, int32_t dtype, int64_t rows, int64_t length, int64_t step) {
+    moe_tensor made = moe_matrix(mem, dtype, rows, length);
+    made.stride[0] = step;
+    return made;
+}
+
+/* Fills a tensor from `source`, a pool's period at a time. */
+static bool copy_periods(moe_device *device, moe_mem source, int64_t step, moe_tensor to) {
+    const int64_t whole = extent_of(&to) / POOL_PERIOD;
+    const int64_t rest = extent_of(&to) % POOL_PERIOD;
+    const moe_tensor from = rows_at(source, to.dtype, whole, POOL_PERIOD, step);
+    const moe_tensor onto = moe_matrix(to.mem, to.dtype, whole, POOL_PERIOD);
+    return (!whole || copy_rows(device, from, onto)) &&
+           (!rest || copy_rows(device, moe_matrix(part_of(from, whole, 1).mem, to.dtype, 1, rest),
+                               moe_matrix(part_of(onto, whole, 1).mem, to.dtype, 1, rest)));
 }
 
 static bool upload_operand(const resident *on, const operand *which) {
     const moe_tensor *host = &on->host[which - on->of->operands];
     const moe_tensor tensor = resident_tensor(on, which);
-    if (!moe_present(host))
-        return stream_pool(on, which);
-    if (host->rank < 3)
-        return upload_at(on, tensor.mem, 0, host->mem.handle, extent_bytes(host));
-    const moe_tensor one = part_of(tensor, 0, 1);
-    bool ok = true;
-    for (int64_t expert = 0; ok && expert < tensor.shape[0]; expert++)
-        ok = upload_at(on, tensor.mem, byte_offset(&tensor, expert * tensor.shape[1], 0),
-                       element_at(host, expert * tensor.shape[1], 0), extent_bytes(&one));
+    if (moe_present(host) && host->rank < 3)
+        return succeeded(moe_upload(on->device, NULL, tensor.mem, host->mem.handle,
+                                    (uint64_t)extent_bytes(host)));
+
+    const bool streamed = !moe_present(host);
+    const int64_t bytes =
+        streamed ? smaller(extent_of(&tensor), POOL_PERIOD) * moe_dtype_bytes(tensor.dtype)
+                 : extent_bytes(host);
+    moe_mem pool = {0};
+    if (!succeeded(moe_alloc(on->device, (uint64_t)larger(bytes, 1), &pool)))
+        return false;
+    void *made = streamed ? make_pool(which, bytes).handle : NULL;
+    bool ok = succeeded(
+        moe_upload(on->device, NULL, pool, streamed ? made : host->mem.handle, (uint64_t)bytes));
+    if (streamed) {
+        ok = ok && copy_periods(on->device, pool, 0, tensor);
+    } else {
+        const moe_tensor one = part_of(tensor, 0, 1);
+        const int64_t experts = tensor.shape[0];
+        ok = ok &&
+             copy_rows(
+                 on->device, rows_at(pool, tensor.dtype, experts, extent_of(&one), EXPERT_STEP),
+                 rows_at(tensor.mem, tensor.dtype, experts, extent_of(&one), tensor.stride[0]));
+    }
+    ok = ok && succeeded(moe_sync(on->device, NULL));
+    moe_free(on->device, pool);
+    free(made);
     return ok;
 }
 
@@ -135,6 +162,20 @@ bool resident_create(resident *made, moe_device *device, const test_case *spec,
     return ok;
 }
 
+bool resident_copy(resident *made, const resident *original) {
+    *made = (resident){original->device, original->of, original->args, .is_copy = true};
+    for (int i = 0; i < made->of->operand_count; i++) {
+        const operand *each = &made->of->operands[i];
+        moe_tensor *tensor = tensor_in(&made->args, each);
+        const moe_mem source = tensor->mem;
+        made->owned[i] = allocate_tensor(made->device, made->of->spec.shift, tensor);
+        if (!made->owned[i] ||
+            (each->read && !copy_periods(made->device, source, POOL_PERIOD, *tensor)))
+            return fail("%s: %s", each->info->name, failure());
+    }
+    return true;
+}
+
 void resident_destroy(resident *made) {
     for (int i = 0; made->of && i < made->of->operand_count; i++) {
         moe_tensor tensor = resident_tensor(made, &made->of->operands[i]);
@@ -143,7 +184,8 @@ void resident_destroy(resident *made) {
             moe_free(made->device, tensor.mem);
         free(made->host[i].mem.handle);
     }
-    call_destroy(made->of);
+    if (!made->is_copy)
+        call_destroy(made->of);
     made->of = NULL;
 }
 

@@ -14,12 +14,15 @@ typedef struct resident {
      * weight overlap there. */
     moe_tensor host[MAX_OPERANDS];
     bool owned[MAX_OPERANDS];
+    bool is_copy; /* `of` is the original's, and nothing is on the host */
 } resident;
 
 /* With `lender`, the experts' weights and their gradients are that call's. Destroy it either way.
  */
 bool resident_create(resident *made, moe_device *device, const test_case *spec,
                      const resident *lender);
+/* The same call on the same data, in memory of its own. Destroy it before the original. */
+bool resident_copy(resident *made, const resident *original);
 void resident_destroy(resident *made);
 
 /* The operand on the device. */
