@@ -3,6 +3,8 @@
 #include "indices.h"
 #include "reference.h"
 
+enum { PLACES_AHEAD = 16 };
+
 /* Run number `run`, given where each run ends. */
 static span run_of(const moe_launch *launch, const moe_tensor *ends, int64_t run) {
     const span found = {run > 0 ? load_int(ends, run - 1) : 0, load_int(ends, run)};
@@ -12,11 +14,21 @@ static span run_of(const moe_launch *launch, const moe_tensor *ends, int64_t run
     return (span){0, 0};
 }
 
+/* An expert's slots lie far apart, so once the map outgrows the cache each would wait for memory.
+ */
+static void prefetch_entry(const moe_plan_sorted_args *args, int64_t place) {
+    const int64_t slots = args->order.shape[0];
+    const int64_t slot = place < slots ? load_int(&args->order, place) : -1;
+    if (slot >= 0 && slot < slots)
+        __builtin_prefetch((const int32_t *)moe_address(args->row_of_slot.mem) + slot, 1);
+}
+
 static void hand_out(const moe_launch *launch, const moe_plan_sorted_args *args, span places,
                      span rows) {
     const int64_t slots = args->order.shape[0];
     for (int64_t place = places.begin, row = rows.begin;
          place < places.end && place < slots && row < rows.end; place++, row++) {
+        prefetch_entry(args, place + PLACES_AHEAD);
         const int64_t slot = lookup(launch, &args->order, place, slots);
         if (slot < 0)
             continue;
