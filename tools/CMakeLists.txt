@@ -12,7 +12,8 @@ add_library(moe_harness STATIC
   harness/bench.c harness/call.c harness/case.c harness/case_file.c harness/case_judge.c
   harness/case_run.c harness/check.c harness/families.c harness/host.c harness/inputs.c
   harness/judge.c harness/loads.c harness/near_ties.c harness/record.c harness/resident.c
-  harness/routing.c harness/safetensors.c harness/sample.c harness/support.c harness/table.c
+  harness/routing.c harness/safetensors.c harness/safetensors_index.c
+  harness/sample.c harness/support.c harness/table.c
   harness/target.c harness/tensor_set.c harness/timing.c)
 target_include_directories(moe_harness PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} ${JANSSON_INCLUDE_DIR})
 target_link_libraries(moe_harness PUBLIC moe ${JANSSON_LIBRARY} Threads::Threads m)

@@ -11,8 +11,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
     case_file file = {0};
     tensor_set results = {0};
     file_verdict verdict;
-    if (safetensors_read(stream, size, NULL, &file.tensors) && case_file_parse(&file) &&
-        case_file_run(&file, device, &results))
+    if (case_file_read(stream, size, &file) && case_file_run(&file, device, &results))
         (void)case_file_judge(&file, &results, &verdict);
     set_free(&results);
     case_file_free(&file);

@@ -115,10 +115,9 @@ START_TEST(a_file_gets_its_verdict) {
 }
 
 START_TEST(results_are_written) {
-    tensor_set set;
     save_case("case", "", EXPERTS);
     (void)shell(0, "moe run case -o result");
-    ck_assert(safetensors_load("result", NULL, &set));
+    tensor_set set = load_tensors("result");
     const moe_tensor dw1 = set_find(&set, "dw1");
     ck_assert_uint_eq(set.count, 6);
     ck_assert_int_eq(dw1.shape[1], 2);

@@ -4,6 +4,28 @@
 #include "harness/safetensors.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
+
+static bool read_all(FILE *file, uint64_t size, tensor_set *set) {
+    safetensors_index index;
+    const bool indexed = index_read(file, size, &index);
+    *set = (tensor_set){.metadata = json_incref(index.metadata)};
+    const bool ok = indexed && safetensors_read(file, &index, set);
+    index_free(&index);
+    if (!ok)
+        set_free(set);
+    return ok;
+}
+
+tensor_set load_tensors(const char *path) {
+    struct stat about;
+    tensor_set set;
+    FILE *file = fopen(path, "rb");
+    ck_assert(file && stat(path, &about) == 0);
+    ck_assert_msg(read_all(file, (uint64_t)about.st_size, &set), "%s", failure());
+    (void)fclose(file);
+    return set;
+}
 
 /* Reads a header, with ' for ", and the bytes 1, 2, 3... as data. */
 static bool read_header(const char *header, size_t data_bytes, tensor_set *set) {
@@ -15,7 +37,7 @@ static bool read_header(const char *header, size_t data_bytes, tensor_set *set) 
                               : header[i] == '\'' ? '"'
                                                   : (size_t)header[i]);
     FILE *file = fmemopen(bytes, 8 + length + data_bytes, "r");
-    const bool ok = safetensors_read(file, 8 + length + data_bytes, NULL, set);
+    const bool ok = read_all(file, 8 + length + data_bytes, set);
     (void)fclose(file);
     return ok;
 }
@@ -43,14 +65,23 @@ START_TEST(order_and_padding_do_not_matter) {
 
 /* Each has 4 bytes of data. */
 static const char *const bad_headers[][2] = {
-    {"", "not valid JSON"},
+    {"", "not an object"},
+    {"{" FIRST, "not valid JSON"},
+    {"{" FIRST ",}", "a key is not a string"},
+    {"{'a' 1}", "':' expected"},
+    {"{" FIRST "} x", "something follows its end"},
+    {"{'__metadata__':{'k':'','k':''}}", "duplicate metadata 'k'"},
+    {"{'__metadata__':null,'__metadata__':{}}", "duplicate __metadata__"},
+    {ONE("F128", "[0]", "[0,0]"), "dtype 'F128'"},
+    {ONE("F4", "[7]", "[0,4]"), "28 bits do not fill whole bytes"},
+    {ONE("F6_E2M3", "[4]", "[0,4]"), "needs 3 bytes"},
     {"[]", "not an object"},
     {"{}", "4 bytes follow the last tensor"},
     {"{" FIRST "," FIRST "}", "duplicate"},
     {"{'a':1}", "tensor 'a': expected a dtype"},
     {"{'__metadata__':[]}", "__metadata__ is not an object"},
-    {"{'__metadata__':{'k':2}}", "metadata 'k' is not a string"},
-    {ONE("I16", "[2]", "[0,4]"), "dtype 'I16'"},
+    {"{'__metadata__':{'k':2}}", "metadata 'k': its value is not a string"},
+    {ONE("I16", "[2]", "[0,4]"), "'a' has dtype I16"},
     {ONE("F64", "[1]", "[0,4]"), "needs 8 bytes"},
     {ONE("F32", "[]", "[0,4]"), "0 axes"},
     {ONE("F32", "[1,1,1,1]", "[0,4]"), "4 axes"},
@@ -58,7 +89,9 @@ static const char *const bad_headers[][2] = {
     {ONE("F32", "[-1,-1]", "[0,4]"), "other than a count"},
     {ONE("F32", "[1.0]", "[0,4]"), "other than a count"},
     {ONE("F32", "[4611686018427387905]", "[0,4]"), "too large"},
-    {ONE("F32", "[4294967296,4294967296,0]", "[0,0]"), "too large"},
+    {"{" TENSOR("a", "F32", "[4294967296,4294967296,0]", "[0,0]") "," TENSOR("b", "F32", "[1]",
+                                                                             "[0,4]") "}",
+     "too large"},
     {ONE("F32", "[2]", "[0,4]"), "needs 8 bytes"},
     {ONE("F32", "[1]", "[4,0]"), "needs 4 bytes"},
     {ONE("F32", "[1]", "[-4,0]"), "needs 4 bytes"},
@@ -85,9 +118,8 @@ static void save_example(const char *path) {
 }
 
 START_TEST(what_is_saved_is_loaded) {
-    tensor_set set;
     save_example("file");
-    ck_assert(safetensors_load("file", NULL, &set));
+    tensor_set set = load_tensors("file");
     const moe_tensor narrow = set_find(&set, "narrow");
     const moe_tensor wide = set_find(&set, "wide");
     ck_assert_double_eq(load_value(&narrow, 2, 0), -2);
@@ -106,7 +138,7 @@ START_TEST(doubles_are_read_as_f32) {
     } bytes = {56, "{\"a\":{\"dtype\":\"F64\",\"shape\":[2],\"data_offsets\":[0,16]}} ", {0.1, -3}};
     tensor_set set;
     FILE *file = fmemopen(&bytes, sizeof bytes, "r");
-    ck_assert_msg(safetensors_read(file, sizeof bytes, NULL, &set), "%s", failure());
+    ck_assert_msg(read_all(file, sizeof bytes, &set), "%s", failure());
     const moe_tensor a = set_find(&set, "a");
     ck_assert(a.dtype == MOE_F32 && load_value(&a, 0, 0) == 0.1F && load_value(&a, 1, 0) == -3);
     set_free(&set);
@@ -120,7 +152,7 @@ START_TEST(every_truncation_is_refused) {
     ck_assert_ptr_nonnull(file);
     for (size_t size = fread(bytes, 1, sizeof bytes, file); size-- > 0;) {
         tensor_set set;
-        ck_assert(fseek(file, 0, SEEK_SET) == 0 && !safetensors_read(file, size, NULL, &set));
+        ck_assert(fseek(file, 0, SEEK_SET) == 0 && !read_all(file, size, &set));
         expect_text(failure(), "truncated");
     }
     (void)fclose(file);
@@ -130,20 +162,36 @@ START_TEST(an_oversized_header_is_refused) {
     write_text("text", "version https://git-lfs.github.com/spec/v1\n");
     expect_text(shell(2, "moe run text"), "not a safetensors file");
     (void)shell(0, "printf '\\0\\0\\0\\5\\0\\0\\0\\0' >sparse && truncate -s 100M sparse");
-    expect_text(shell(2, "moe run sparse"), "83886080 bytes of JSON");
+    expect_text(shell(2, "moe run sparse"), "the header is not an object");
+    (void)shell(0, "{ printf '\\0\\0\\0\\1\\0\\0\\0\\0{\"a\":['; yes {}, | head -c 16M; } >tree");
+    expect_text(shell(2, "moe run tree"), "a value of over 1 MiB");
 }
 
-/* A terabyte, most of it a hole: reading it would exhaust any host. */
-START_TEST(a_models_weights_are_refused_unread) {
-    static const char header[] =
-        "{\"w\":{\"dtype\":\"U8\",\"shape\":[1000000000000],\"data_offsets\":[0,1000000000000]}}";
-    const uint64_t length = strlen(header);
-    FILE *file = fopen("model", "wb");
-    ck_assert(file && fwrite(&length, sizeof length, 1, file) == 1 && fputs(header, file) >= 0 &&
-              fclose(file) == 0);
-    (void)shell(0, "truncate -s +1000000000000 model");
-    expect_text(shell(2, "moe run model"), "not a case file");
-    ck_assert_int_eq(remove("model"), 0);
+#define TERABYTE(name, dtype) TENSOR(name, dtype, "[1000000000000]", "[4,1000000000004]")
+#define ROUTE                                                                                      \
+    "'__metadata__':{'format':'moe-case-1','kind':'route','top_k':'1'}," TENSOR("logits", "F32",   \
+                                                                                "[1,1]", "[0,4]")
+
+static const struct {
+    const char *header;
+    int status;
+    const char *says;
+} terabytes[] = {
+    {"{" TENSOR("b", "F32", "[1]", "[0,4]") "," TERABYTE("w", "U8") "}", 2, "not a case file"},
+    {"{" ROUTE "," TERABYTE("w", "U8") "}", 2, "unknown tensor 'w'"},
+    {"{" ROUTE "," TERABYTE("bias", "U8") "}", 2, "too large for the host's memory"},
+    {"{" ROUTE "," TERABYTE("mask", "BOOL") "}", 0, "left unread: 'mask'"},
+};
+
+/* Most of the file is a hole. Reading it would exhaust any host. */
+START_TEST(a_terabyte_is_not_read) {
+    const uint64_t length = strlen(terabytes[_i].header);
+    FILE *file = fopen("huge", "wb");
+    ck_assert(file && fwrite(&length, sizeof length, 1, file) == 1 && fclose(file) == 0);
+    write_text("header", terabytes[_i].header);
+    (void)shell(0, "tr \\' \\\" <header >>huge && truncate -s +1000000000004 huge");
+    expect_text(shell(terabytes[_i].status, "moe run huge"), terabytes[_i].says);
+    ck_assert_int_eq(remove("huge"), 0);
 }
 
 Suite *safetensors_suite(void) {
@@ -154,6 +202,6 @@ Suite *safetensors_suite(void) {
     add_in_folder(suite, doubles_are_read_as_f32, 1);
     add_in_folder(suite, every_truncation_is_refused, 1);
     add_in_folder(suite, an_oversized_header_is_refused, 1);
-    add_in_folder(suite, a_models_weights_are_refused_unread, 1);
+    add_in_folder(suite, a_terabyte_is_not_read, COUNT_OF(terabytes));
     return suite;
 }

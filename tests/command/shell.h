@@ -2,7 +2,7 @@
 #ifndef MOE_TEST_SHELL_H
 #define MOE_TEST_SHELL_H
 
-#include "harness/support.h"
+#include "harness/tensor_set.h"
 
 #include <check.h>
 #include <jansson.h>
@@ -19,6 +19,9 @@ json_t *member(json_t *document, const char *path);
 
 void expect_text(const char *output, const char *part);
 void write_text(const char *path, const char *contents);
+
+/* Every tensor of a safetensors file. This one is in safetensors.c. */
+tensor_set load_tensors(const char *path);
 
 /* Adds a test that runs `count` times, with _i counting. */
 void add_in_folder(Suite *suite, const TTest *test, size_t count);

@@ -1,12 +1,16 @@
 #include "case_file.h"
 
+#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #define ROUTE_OPTIONS " score renormalize scale groups keep_groups group_score "
 #define EXPERT_OPTIONS " gate_layout transposed activation alpha beta limit "
 #define EXPERT_RESULTS " out dx dw1 dw2 db1 db2 "
 #define ANSWER_PREFIX "expect."
+
+enum { NAMED_SKIPS = 8 };
 
 const kind_rules case_kinds[KIND_COUNT] = {
     {"route", " top_k ", ROUTE_OPTIONS, " logits ", " bias dweights ", " ids weights dlogits "},
@@ -85,26 +89,7 @@ static bool check_needed(const case_file *file, const char *list, bool tensors) 
     return true;
 }
 
-static bool check_tensor(const case_file *file, named_tensor *item) {
-    const kind_rules *rules = &case_kinds[file->kind];
-    const char *answer = answer_name(item->name);
-    if (answer
-            ? !listed(rules->results, answer)
-            : !listed(rules->needed_inputs, item->name) && !listed(rules->other_inputs, item->name))
-        return fail("unknown tensor '%.100s' for kind %s", item->name, rules->name);
-    if (answer && !note(file, "tolerance"))
-        return fail("a case with answers needs the option 'tolerance'");
-    if (listed(" weights dweights bias ", item->name) && is_float(item->tensor.dtype)) {
-        const moe_tensor narrow = item->tensor; /* the library takes these in f32 alone */
-        item->tensor.dtype = MOE_F32;
-        item->tensor = with_memory(item->tensor);
-        copy_tensor(&item->tensor, &narrow);
-        free(narrow.mem.handle);
-    }
-    return true;
-}
-
-bool case_file_parse(case_file *file) {
+static bool parse_options(case_file *file) {
     file->options = (test_case){0};
     if (!is_case_file(&file->tensors) || !parse_kind(file))
         return false;
@@ -114,19 +99,78 @@ bool case_file_parse(case_file *file) {
         if (!parse_option(file, key, json_string_value(value)))
             return false;
     }
+    return check_needed(file, case_kinds[file->kind].needed_options, false);
+}
+
+/* A stranger is refused if it may be an input or an answer whose name is misspelled. */
+static bool choose_tensor(case_file *file, stored_tensor *stored) {
+    const kind_rules *rules = &case_kinds[file->kind];
+    const char *name = stored->name;
+    const char *answer = answer_name(name);
+    if (answer && listed(rules->results, answer))
+        return note(file, "tolerance") || fail("a case with answers needs the option 'tolerance'");
+    if (listed(rules->needed_inputs, name) || listed(rules->other_inputs, name))
+        return true;
+    if (answer || is_native(stored))
+        return fail("unknown tensor '%.100s' for kind %s", name, rules->name);
+    stored->skipped = true;
+    if (file->skipped++ < NAMED_SKIPS)
+        append(&file->skipped_names, "%s'%.100s'", file->skipped > 1 ? ", " : "", name);
+    else if (file->skipped == NAMED_SKIPS + 1)
+        append(&file->skipped_names, " and more");
+    return true;
+}
+
+/* The library takes some tensors in f32 alone. */
+static bool widen(named_tensor *item) {
+    moe_tensor wide = item->tensor;
+    if (!listed(" weights dweights bias ", item->name) || moe_dtype_bytes(wide.dtype) != 2)
+        return true;
+    wide.dtype = MOE_F32;
+    if (!try_memory(item->name, &wide))
+        return false;
+    copy_tensor(&wide, &item->tensor);
+    free(item->tensor.mem.handle);
+    item->tensor = wide;
+    return true;
+}
+
+static bool prepare_inputs(case_file *file) {
     for (size_t i = 0; i < file->tensors.count; i++)
-        if (!check_tensor(file, &file->tensors.items[i]))
+        if (!widen(&file->tensors.items[i]))
             return false;
-    return check_needed(file, case_kinds[file->kind].needed_options, false) &&
-           check_needed(file, case_kinds[file->kind].needed_inputs, true);
+    return check_needed(file, case_kinds[file->kind].needed_inputs, true);
+}
+
+bool case_file_parse(case_file *file) { return parse_options(file) && prepare_inputs(file); }
+
+bool case_file_read(FILE *stream, uint64_t size, case_file *file) {
+    safetensors_index index;
+    bool ok = index_read(stream, size, &index);
+    *file = (case_file){.tensors.metadata = json_incref(index.metadata)};
+    ok = ok && parse_options(file);
+    for (size_t i = 0; ok && i < index.count; i++)
+        ok = choose_tensor(file, &index.tensors[i]);
+    ok = ok && safetensors_read(stream, &index, &file->tensors) && prepare_inputs(file);
+    index_free(&index);
+    if (!ok)
+        case_file_free(file);
+    return ok;
 }
 
 bool case_file_load(const char *path, case_file *file) {
+    struct stat about;
     *file = (case_file){0};
-    if (safetensors_load(path, is_case_file, &file->tensors) && case_file_parse(file))
-        return true;
-    case_file_free(file);
-    return false;
+    if (stat(path, &about) != 0)
+        return fail("%s", strerror(errno));
+    if (!S_ISREG(about.st_mode))
+        return fail("not a regular file");
+    FILE *stream = fopen(path, "rb");
+    if (!stream)
+        return fail("%s", strerror(errno));
+    const bool ok = case_file_read(stream, (uint64_t)about.st_size, file);
+    (void)fclose(stream);
+    return ok;
 }
 
 void case_file_free(case_file *file) { set_free(&file->tensors); }

@@ -21,11 +21,15 @@ typedef struct case_file {
     enum kind kind;
     double tolerance;
     test_case options; /* routing, activation, transposed, experts, align and capacity */
+    size_t skipped;    /* tensors that are no part of the case, and that no operation could take */
+    text skipped_names;
 } case_file;
 
+/* The options and the names are checked before any tensor is read. */
 bool case_file_load(const char *path, case_file *file);
+bool case_file_read(FILE *stream, uint64_t size, case_file *file);
 
-/* Reads the options from file->tensors, and refuses a name that the kind does not have. */
+/* For a case that is made in memory: reads the options from file->tensors. */
 bool case_file_parse(case_file *file);
 
 void case_file_free(case_file *file);

@@ -35,6 +35,17 @@ static moe_tensor input(job *run, const char *name) {
     return tensor;
 }
 
+/* For x and y, which the library's messages would call src or out. */
+static moe_tensor input_rows(job *run, const char *name) {
+    const moe_tensor rows = input(run, name);
+    if (run->ok && rows.rank != 2)
+        run->ok = fail("%s has rank %d, expected 2", name, rows.rank);
+    if (run->ok && run->file->kind == KIND_PERMUTE && !is_float(rows.dtype))
+        run->ok =
+            fail("%s has dtype %s, expected f32, f16 or bf16", name, moe_dtype_name(rows.dtype));
+    return rows;
+}
+
 /* Outputs start without memory. They get it in submit, once the library has accepted the shapes. */
 static moe_tensor like(moe_tensor tensor) {
     tensor.mem = (moe_mem){0};
@@ -70,10 +81,11 @@ static void submit(job *run, moe_op *op) {
 }
 
 static void result(job *run, const char *name, moe_tensor tensor) {
-    if (run->ok && moe_present(&tensor))
-        run->ok = succeeded(moe_download(run->device, NULL,
-                                         set_add(run->results, name, tensor)->mem.handle,
-                                         tensor.mem, (uint64_t)extent_bytes(&tensor)));
+    if (!run->ok || !moe_present(&tensor))
+        return;
+    const moe_tensor *host = set_try_add(run->results, name, tensor);
+    run->ok = host && succeeded(moe_download(run->device, NULL, host->mem.handle, tensor.mem,
+                                             (uint64_t)extent_bytes(&tensor)));
 }
 
 static moe_maps maps_for(moe_tensor ids, int64_t experts, int64_t rows) {
@@ -143,7 +155,7 @@ static int64_t count_rows(job *run, moe_plan_args packed) {
 static void run_permute(job *run) {
     const test_case *options = &run->file->options;
     const moe_tensor ids = input(run, "ids");
-    const moe_tensor y = input(run, "y");
+    const moe_tensor y = input_rows(run, "y");
     const int64_t local = count_local_experts(run);
 
     moe_plan_args plan = {HEADER(plan, MOE_OP_PLAN),
@@ -155,7 +167,7 @@ static void run_permute(job *run) {
     const int64_t rows = count_rows(run, plan);
     if (rows == 0)
         plan.align = 0; /* nothing is padded, so no room is kept for it */
-    if (run->ok && (y.rank != 2 || y.shape[1] == 0))
+    if (run->ok && y.shape[1] == 0)
         run->ok = fail("y: expected rows with at least one column");
     if (run->ok && rows != y.shape[0])
         run->ok = fail("y has %" PRId64 " rows, but the plan has %" PRId64, y.shape[0], rows);
@@ -164,7 +176,7 @@ static void run_permute(job *run) {
     submit(run, &plan.op);
     result(run, "offsets", plan.maps.offsets);
 
-    const moe_tensor x = input(run, "x");
+    const moe_tensor x = input_rows(run, "x");
     const moe_tensor row_of_slot = plan.maps.row_of_slot;
     moe_gather_args gather = {HEADER(gather, MOE_OP_GATHER), x,
                               moe_vector(plan.maps.token_of_row.mem, MOE_I32, rows),
@@ -184,7 +196,7 @@ static void run_permute(job *run) {
 }
 
 static void run_chunks(job *run) {
-    const moe_tensor x = input(run, "x");
+    const moe_tensor x = input_rows(run, "x");
     const moe_tensor probs = input(run, "probs");
     const int64_t rows = x.shape[0];
     if (run->ok && (probs.rank != 1 || probs.shape[0] != rows))

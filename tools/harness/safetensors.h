@@ -1,18 +1,16 @@
-/* Reads and writes safetensors files: an 8-byte length, a JSON header, and the tensors' bytes. */
+/* Reads and writes the tensors of a safetensors file. */
 #ifndef HARNESS_SAFETENSORS_H
 #define HARNESS_SAFETENSORS_H
 
+#include "safetensors_index.h"
 #include "tensor_set.h"
 
-#include <stdio.h>
+/* Whether a moe_tensor can have this dtype and rank. */
+bool is_native(const stored_tensor *stored);
 
-/* Sees a set that has its metadata alone, and fails if the tensors are not worth reading. */
-typedef bool (*set_filter)(const tensor_set *set);
-
-/* The whole header is checked against the size before any tensor is allocated. On failure the set
- * is left empty. `wanted` may be NULL. */
-bool safetensors_read(FILE *file, uint64_t size, set_filter wanted, tensor_set *set);
-bool safetensors_load(const char *path, set_filter wanted, tensor_set *set);
+/* Fills a set that has no tensors with those that are not skipped. Each must be native, but that
+ * F64 is read as f32. All have their memory before any is read. */
+bool safetensors_read(FILE *file, const safetensors_index *index, tensor_set *set);
 
 /* Replaces the file in one step, or leaves it as it was. It keeps its permissions, and links to it.
  */

@@ -20,6 +20,10 @@ typedef struct tensor_set {
 
 /* Adds zeros of this shape and dtype. The pointer holds until the next tensor is added. */
 const moe_tensor *set_add(tensor_set *set, const char *name, moe_tensor like);
+/* Likewise, for a size that a file dictates: without the memory it fails, and returns NULL. */
+const moe_tensor *set_try_add(tensor_set *set, const char *name, moe_tensor like);
+/* with_memory, but it fails in the same way. */
+bool try_memory(const char *name, moe_tensor *tensor);
 /* An absent tensor if there is none. */
 moe_tensor set_find(const tensor_set *set, const char *name);
 void set_note(tensor_set *set, const char *key, const char *value);
