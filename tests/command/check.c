@@ -55,6 +55,10 @@ START_TEST(an_unreached_kernel_fails) {
                 "accepts none of the cases");
 }
 
+START_TEST(rows_that_a_plan_leaves_alone_are_not_judged) {
+    expect_text(shell(0, "moe check 'plan keep_unrouted=1 unrouted=50'"), " 0 failures");
+}
+
 START_TEST(random_cases_follow_the_seed) {
     (void)shell(0, "for file in 7 7again 8; do moe check --random 90 --seed ${file%%again} --list "
                    ">$file; done");
@@ -64,6 +68,7 @@ START_TEST(random_cases_follow_the_seed) {
 
 START_TEST(recorded_cases_run) {
     (void)shell(0, "moe check --small --op route,combine,plan_chunks,experts,layer --record cases");
+    (void)shell(0, "moe check 'layer accumulate=1' --record cases");
     ck_assert_str_eq(shell(0, "ls cases | cut -d- -f1 | uniq | xargs"),
                      "chunks experts layer permute route\n");
     ck_assert_ptr_null(strstr(shell(0, "moe run cases/*"), "no answers"));
@@ -75,6 +80,7 @@ Suite *check_suite(void) {
     add_in_folder(suite, every_kernel_runs_and_each_repro_works, 1);
     add_in_folder(suite, a_crash_names_its_case, 1);
     add_in_folder(suite, an_unreached_kernel_fails, 1);
+    add_in_folder(suite, rows_that_a_plan_leaves_alone_are_not_judged, 1);
     add_in_folder(suite, random_cases_follow_the_seed, 1);
     add_in_folder(suite, recorded_cases_run, 1);
     return suite;

@@ -53,6 +53,13 @@ START_TEST(counts_give_exact_groups) {
     call_destroy(made);
 }
 
+START_TEST(counts_fit_where_a_token_has_one_slot) {
+    call *made = call_of(_i ? "plan_chunks counts=40,50" : "experts grouped=1 counts=40,50");
+    ck_assert_int_eq(made->spec.tokens, 90);
+    ck_assert_int_eq(made->plan.offsets[2], 90);
+    call_destroy(made);
+}
+
 /* Expert 0 would take more than every token, so the others share what it cannot. */
 START_TEST(loads_are_followed) {
     const double loads[] = {100, 0, 10, 30};
@@ -104,6 +111,7 @@ Suite *generation_suite(void) {
     add_in_folder(suite, halves_round_to_even, COUNT_OF(roundings));
     add_in_folder(suite, a_family_deals_every_choice, 1);
     add_in_folder(suite, counts_give_exact_groups, 1);
+    add_in_folder(suite, counts_fit_where_a_token_has_one_slot, 2);
     add_in_folder(suite, loads_are_followed, 1);
     add_in_folder(suite, loads_are_followed_among_many_experts, 1);
     add_in_folder(suite, near_ties_are_found_and_replaced, 1);

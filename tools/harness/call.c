@@ -152,7 +152,8 @@ static moe_tensor lay_out(const call *of, const operand *which) {
 }
 
 static bool accumulates_into(const test_case *spec, const operand *which) {
-    return spec->accumulate && (which->axes[0] == 'L' || which->axes[0] == 'E');
+    return spec->accumulate && is_float(which->tensor.dtype) &&
+           (which->axes[0] == 'L' || which->axes[0] == 'E');
 }
 
 call *call_create(const test_case *spec, const int32_t *ids, const int32_t *tokens) {

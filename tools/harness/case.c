@@ -205,8 +205,27 @@ static bool parse_word(test_case *spec, char *word) {
                 : fail("expected option=value, +operand or -operand, got '%s'", name);
 }
 
+static bool check_layout(const test_case *spec) {
+    const uint32_t code = spec->code;
+    const char *name = moe_signature_of(code)->name;
+    const bool routes = code == MOE_OP_ROUTE || code == MOE_OP_ROUTE_GRAD ||
+                        code == MOE_OP_ROUTER || code == MOE_OP_ROUTER_GRAD ||
+                        code == MOE_OP_LAYER || code == MOE_OP_LAYER_GRAD;
+    if (spec->grouped && code != MOE_OP_EXPERTS && code != MOE_OP_EXPERTS_GRAD)
+        return fail("grouped is for experts and experts_grad, not %s", name);
+    if (spec->grouped && spec->ragged)
+        return fail("grouped and ragged exclude each other");
+    if (spec->ragged && (routes || code == MOE_OP_PLAN_SORTED))
+        return fail("%s has K slots for every token, and cannot be ragged", name);
+    if ((spec->align > 1 || spec->capacity) && routes)
+        return fail("%s takes neither align nor capacity", name);
+    return true;
+}
+
 /* Derives what follows from the words: sizes from counts, and operands from each other. */
 static bool complete(test_case *spec) {
+    if (spec->grouped || spec->code == MOE_OP_PLAN_CHUNKS)
+        spec->routing.top_k = 1;
     if (spec->count_count) {
         int64_t slots = 0;
         for (int expert = 0; expert < spec->count_count; expert++)
@@ -223,8 +242,6 @@ static bool complete(test_case *spec) {
         spec->local_experts = spec->experts;
     if (spec->local_experts > spec->experts)
         return fail("L is %d, more than E, which is %d", spec->local_experts, spec->experts);
-    if (spec->grouped || spec->code == MOE_OP_PLAN_CHUNKS)
-        spec->routing.top_k = 1;
     if (spec->grouped) {
         case_give(spec, "ids", false);
         case_give(spec, "maps", false);
@@ -279,5 +296,5 @@ bool case_parse(const char *line, test_case *spec) {
          word = strtok_r(NULL, space, &rest))
         if (!parse_word(spec, word))
             return false;
-    return complete(spec);
+    return check_layout(spec) && complete(spec);
 }

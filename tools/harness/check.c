@@ -18,6 +18,7 @@ typedef struct session {
     check_totals *totals;
     target tested, reference;
     atomic_bool stopped;
+    text mistake; /* why the library refuses a case, on any backend */
 } session;
 
 /* One way to run a case. */
@@ -75,7 +76,14 @@ static bool list_choices(trial *job) {
     const check_totals *totals = job->all->totals;
     const char *wanted = job->all->options->kernel;
     const uint32_t code = job->of->spec.code;
-    if (!succeeded(consider(job, "", 0)))
+    const moe_status status = consider(job, "", 0);
+    if (status == MOE_INVALID) {
+#pragma omp critical(totals)
+        if (!job->all->mistake.chars[0])
+            append(&job->all->mistake, "case '%s': %s", job->line, moe_last_error());
+        return true;
+    }
+    if (!succeeded(status))
         return false;
     const char *name = NULL;
     for (uint32_t i = 0; (name = moe_kernel_name(job->tested->device, code, i)); i++)
@@ -266,5 +274,5 @@ bool check_cases(const check_options *options, const case_list *cases, check_tot
     in_flight = "";
     target_close(&all.tested);
     target_close(&all.reference);
-    return ready;
+    return ready && (!all.mistake.chars[0] || fail("%s", all.mistake.chars));
 }

@@ -39,7 +39,7 @@ static bool is_defined(const comparison *task, int64_t row) {
     const test_case *spec = &task->of->spec;
     if (task->which->axes[0] != 'R' || (row >= task->first_owned && row < task->end_owned))
         return true;
-    if (case_has(spec, "row_count"))
+    if (case_has(spec, "row_count") || (spec->code == MOE_OP_PLAN && spec->keep_unrouted))
         return false;
     if (spec->code == MOE_OP_MATMUL)
         return !spec->skip_unowned;
