@@ -7,7 +7,7 @@ static int64_t accepts(void *device, const moe_op *op) {
     (void)device;
     const moe_gather_args *args = (const moe_gather_args *)op;
     const bool only_copies = !moe_present(&args->weights) && !moe_present(&args->slot_of_row) &&
-                             !moe_present(&args->offsets);
+                             !moe_present(&args->offsets) && !moe_present(&args->row_count);
     return only_copies ? 0 : MOE_DECLINE; /* 0 bytes of scratch */
 }
 

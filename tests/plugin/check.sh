@@ -16,5 +16,7 @@ moe=$scratch/prefix/bin/moe
 "$moe" devices | grep -F 'the example device'
 "$moe" check 'gather T=100 H=72' 'gather dtype=u8 T=19 H=5 align=8 pad=3' 'gather dtype=i64 shift=1'
 "$moe" bench gather --shape 256,64,8,4,2 --window 10 | grep -F example.copy
-if "$moe" check 'gather +weights' >"$scratch/declined" 2>&1; then exit 1; fi
-grep -F 'no kernel of example takes these arguments' "$scratch/declined"
+for operand in weights slot_of_row offsets row_count; do
+  if "$moe" check "gather +$operand" >"$scratch/declined" 2>&1; then exit 1; fi
+  grep -F 'no kernel of example takes these arguments' "$scratch/declined"
+done
