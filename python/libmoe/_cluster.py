@@ -15,7 +15,7 @@ from ctypes import (
     c_void_p,
 )
 
-from libmoe._library import _TENSOR, Error, View, _c, _three, failure
+from libmoe._library import ABSENT, Error, View, c_api, failure
 
 ERROR_BYTES = 2048
 
@@ -64,20 +64,16 @@ class Allocator(ctypes.Structure):
 ARGS = "x router router_bias bias logits ids tokens weights w1 b1 w2 b2 counts out"
 GRAD_ARGS = "dout dlogits dx dweights drouter drouter_bias dw1 db1 dw2 db2"
 
-open_cluster, close_cluster, refuse = (
-    _c.moe_cluster_open,
-    _c.moe_cluster_close,
-    _c.moe_cluster_refuse,
-)
-forward, backward, free_pass = _c.moe_parallel_forward, _c.moe_parallel_backward, _c.moe_pass_free
+open_cluster, close_cluster = c_api.moe_cluster_open, c_api.moe_cluster_close
+forward, backward = c_api.moe_parallel_forward, c_api.moe_parallel_backward
+refuse, free_pass = c_api.moe_cluster_refuse, c_api.moe_pass_free
 
 
 def pack(options: bytes, names: str, views: Mapping[str, View]) -> bytes:
     """An argument struct: its size, the members that follow that, and its tensors."""
     packed = bytearray(4) + options + bytes(-(4 + len(options)) % 8)
     for name in names.split():
-        address, dtype, shape, stride = views.get(name, (0, 0, (), ()))
-        packed += _TENSOR.pack(address, 0, dtype, len(shape), *_three(shape), *_three(stride))
+        packed += views[name].packed() if name in views else ABSENT
     packed[:4] = bytes(c_uint32(len(packed)))
     return bytes(packed)
 
@@ -102,7 +98,7 @@ def place(
     if room is not None and len(room) != ranks:
         raise Error(f"place: room has {len(room)} entries, but speeds has {ranks}")
     placement = (c_int32 * experts)()
-    if status := _c.moe_place(
+    if status := c_api.moe_place(
         c_int64(experts),
         (c_double * experts)(*loads),
         ranks,

@@ -73,20 +73,20 @@ def _load() -> ctypes.CDLL:
     return library
 
 
-_c = _load()
-run, poll, sync = _c.moe_run, _c.moe_poll, _c.moe_sync
+c_api = _load()
+run, poll, sync = c_api.moe_run, c_api.moe_poll, c_api.moe_sync
 
 
 _NESTED_MEMBER = re.compile(r"\b(maps|params|dparams)\.\w+")
 
 
 def version() -> str:
-    return str(_c.moe_version().decode())
+    return str(c_api.moe_version().decode())
 
 
 def failure(status: int) -> Error:
     """The exception for this thread's latest failed call."""
-    message = _c.moe_last_error().decode(errors="replace")
+    message = c_api.moe_last_error().decode(errors="replace")
     return Error(_NESTED_MEMBER.sub(lambda found: _operand_name(found[0]), message), Status(status))
 
 
@@ -94,7 +94,7 @@ def failure(status: int) -> Error:
 def open_device(spec: str) -> int:
     """The `moe_device` for a spec such as "cuda:1". It stays open as long as the process lives."""
     device = c_void_p()
-    if status := _c.moe_open(spec.encode(), None, ctypes.byref(device)):
+    if status := c_api.moe_open(spec.encode(), None, ctypes.byref(device)):
         raise failure(status)
     return device.value or 0
 
@@ -124,7 +124,7 @@ def _operand_name(member: str) -> str:
 def _signatures() -> dict[str, Signature]:
     found = {}
     for code in itertools.count(1):
-        if not (pointer := _c.moe_signature_of(code)):
+        if not (pointer := c_api.moe_signature_of(code)):
             break
         described = pointer.contents
         operands = {
@@ -157,17 +157,18 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
 
+    def packed(self) -> bytes:
+        """The axes are padded or cut to three. The library refuses a rank over that."""
+        shape, stride = ((*sizes, 0, 0, 0)[:3] for sizes in (self.shape, self.stride))
+        return _TENSOR.pack(self.address, 0, self.dtype, len(self.shape), *shape, *stride)
+
 
 _HEADER = struct.Struct("II")
 _TENSOR = struct.Struct("QQii3q3q")
+ABSENT = bytes(_TENSOR.size)
 _EXEC_WORDS = 7
 # The members of moe_exec, which ends a call's words.
 STREAM, WORKSPACE, _WORKSPACE_BYTES, _KERNEL = (word - _EXEC_WORDS for word in (0, 1, 3, 4))
-
-
-def _three(sizes: tuple[int, ...]) -> tuple[int, ...]:
-    """Pads or cuts to the three axes of a moe_tensor. The library refuses any other rank."""
-    return (*sizes, 0, 0, 0)[:3]
 
 
 class Call:
@@ -191,9 +192,8 @@ class Call:
         header = _HEADER.pack(signature.size, signature.code) + options
         args[: len(header)] = header
         offsets = [signature.operands[name].offset for name in views]
-        for offset, (address, dtype, shape, stride) in zip(offsets, views.values(), strict=True):
-            fields = (address, 0, dtype, len(shape), *_three(shape), *_three(stride))
-            _TENSOR.pack_into(args, offset, *fields)
+        for offset, view in zip(offsets, views.values(), strict=True):
+            args[offset : offset + _TENSOR.size] = view.packed()
 
         self.device = device
         self.words = array("Q", args)
@@ -205,6 +205,6 @@ class Call:
 
         choice = _CChoice()
         start = self.words.buffer_info()[0]
-        if status := _c.moe_query(device, start, start + self.exec_offset, ctypes.byref(choice)):
+        if status := c_api.moe_query(device, start, start + self.exec_offset, ctypes.byref(choice)):
             raise failure(status)
         self.workspace_bytes = self.words[_WORKSPACE_BYTES] = choice.workspace_bytes

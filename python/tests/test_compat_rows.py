@@ -44,10 +44,8 @@ def test_megablocks(device, layout, shape):
         prefix, before, after, row_shape, rows = "", [bin_ids], [bins], [slots], first + place
     elif layout == "padded":
         prefix, before, after = "padded_", [bin_ids], [bins, padded_bins]
-        row_shape, rows = (
-            [int(padded_bins[-1])],
-            padded_bins.roll(1)[bin_ids] * (bin_ids > 0) + place,
-        )
+        row_shape = [int(padded_bins[-1])]
+        rows = padded_bins.roll(1)[bin_ids] * (bin_ids > 0) + place
     else:
         prefix, before, after = "binned_", [], [bins]
         row_shape, rows = [experts, capacity], bin_ids * capacity + place
@@ -255,6 +253,12 @@ def test_chunk_sort_by_any_permutation(device, dtype, shape):
     for forward, index in ((True, row_map.argsort()), (False, row_map)):
         got = transformer_engine.sort_chunks_by_map(x, row_map.int(), probs, *shape, forward)
         assert all(map(torch.equal, got, (x[index], probs[index])))
+
+
+def test_chunk_sort_wants_a_prob_for_each_row(device):
+    sort = transformer_engine.moe_sort_chunks_by_index_with_probs
+    with pytest.raises(libmoe.Error, match="probs has 9 rows, but inp has 6"):
+        sort(torch.randn(6, 2), torch.randn(9), *chunks(6, 2)[:2])
 
 
 def test_chunk_sort_compiles(device):

@@ -29,6 +29,8 @@ from plain import layer_tensors
         ("top_k", lambda _: -1, "top_k is -1"),
         ("score", lambda _: "softmin", "score is 'softmin': expected one of softmax, sigmoid"),
         ("scale", lambda _: 0.0, "scale is 0.0: it must not be zero"),
+        ("scale", lambda _: 1e-60, "it must not be zero"),
+        ("scale", lambda _: torch.tensor(2.0), "expected a Python number"),
         ("limit", lambda _: -1.0, "limit is -1"),
         ("kernel", lambda _: "fastest", 'no kernel "fastest"'),
         ("accumulate", lambda _: {"w3": None}, "accumulate names 'w3'"),
@@ -58,6 +60,21 @@ def test_bad_plan_arguments(device):
         moe.plan(ids[0], 4, tokens=ids[0])
     with pytest.raises(libmoe.Error, match="ids has dtype f32"):
         moe.plan(ids.float(), 4)
+
+
+def test_a_lazy_view_is_not_taken_for_its_memory(device):
+    z, plan = torch.randn(2, 1, dtype=torch.complex64), moe.plan(torch.tensor([[1], [0]]), 2)
+    for stored, lazy in ((z, z.conj()), (z.imag, z.conj().imag)):
+        assert torch.equal(moe.gather(stored, plan), stored.flip(0))
+        with pytest.raises(libmoe.Error, match="src is a lazy view"):
+            moe.gather(lazy, plan)
+
+
+def test_bad_balancing_arguments():
+    with pytest.raises(libmoe.Error, match="score is 'sigmod'"):
+        moe.load_balancing_loss(torch.randn(6, 4), torch.ones(4), "sigmod")
+    with pytest.raises(libmoe.Error, match="each of all E experts"):
+        moe.load_balancing_loss(torch.randn(6, 4), torch.ones(1))
 
 
 def test_a_message_uses_the_callers_names(device):

@@ -28,15 +28,10 @@ def biases(tensors):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(9, 16, 8, 4), (1, 64, 64, 8), (33, 5, 7, 3)], ids=str)
 def test_layer(device, dtype, shape):
-    tensors = layer_tensors(*shape, dtype=dtype) | {"top_k": 2}
-    compare(moe.layer, plain.layer, tensors, dtype)
-    with torch.no_grad():
-        compare(
-            moe.layer,
-            plain.layer,
-            {n: t if n == "top_k" else t.detach() for n, t in tensors.items()},
-            dtype,
-        )
+    tensors = layer_tensors(*shape, dtype=dtype)
+    frozen = {name: tensor.detach() for name, tensor in tensors.items()}
+    for arguments in (tensors, frozen):
+        compare(moe.layer, plain.layer, arguments | {"top_k": 2}, dtype)
 
 
 @pytest.mark.gpu

@@ -15,10 +15,8 @@ IDS = [[2, 0], [2, -1], [0, 2], [3, 2]]  # three experts, so -1 and 3 have no ro
 def test_route(device, dtype, function):
     arguments = {"logits": normal(7, 12, dtype=dtype), "top_k": 3, "bias": torch.randn(12)}
     arguments |= {"score": "sigmoid", "renormalize": True, "groups": 3, "keep_groups": 2}
-    assert (
-        function(**arguments)[0].tolist()
-        == plain.route(**arguments | {"logits": arguments["logits"].double()})[0].tolist()
-    )
+    expected, _ = plain.route(**arguments | {"logits": arguments["logits"].double()})
+    assert function(**arguments)[0].tolist() == expected.tolist()
     compare(lambda **a: function(**a)[1], lambda **a: plain.route(**a)[1], arguments, dtype)
 
 
@@ -86,13 +84,16 @@ def test_gather(plan, weighted):
     compare(moe.gather, lambda x, plan, weights: gather_matrix(plan, weights) @ x, arguments)
 
 
+@pytest.mark.parametrize("spare", [None, 0, 20], ids=["planned", "trimmed", "longer"])
 @pytest.mark.parametrize("weighted", [False, True])
-def test_combine(plan, weighted):
+def test_combine(plan, weighted, spare):
+    owned = int(plan.offsets[-1])
+
     def combine(rows, plan, weights, add):
-        return add + gather_matrix(plan, weights).T @ rows
+        return add + gather_matrix(plan, weights)[:owned].T @ rows[:owned]
 
     weights = normal(*plan.row_of_slot.shape) if weighted else None
-    rows = normal(len(plan.token_of_row), 5)
+    rows = normal(len(plan.token_of_row) if spare is None else owned + spare, 5)
     compare(
         moe.combine, combine, {"rows": rows, "plan": plan, "weights": weights, "add": normal(4, 5)}
     )

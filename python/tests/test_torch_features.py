@@ -182,6 +182,14 @@ def test_module_is_the_layer_on_its_parameters(device):
     assert_near(copy.deepcopy(module)(x)[0], expected.view_as(x), 1e-5)
 
 
+def test_the_selection_bias_keeps_its_precision(device):
+    module = moe.MoE(8, 8, 4, 2, selection_bias=True, device="cpu")
+    module.bias += 1 + 2**-10
+    module.to(device, torch.bfloat16)
+    assert (module.w1.dtype, module.bias.device.type) == (torch.bfloat16, device)
+    assert module.state_dict()["bias"].tolist() == [1 + 2**-10] * 4
+
+
 def test_module_learns_and_balances(device):
     module = moe.MoE(8, 8, 4, 2, router_bias=True, renormalize=True)
     module.router_bias.detach()[:2] = 2.0

@@ -27,9 +27,10 @@ def whole_layer(moe: ModuleType, layer: Layer) -> list[Forward]:
     tokens = torch.arange(layer.shape.slots, dtype=torch.int32, device=layer.w1.device) // top_k
 
     def fused(x: Tensor) -> Any:
-        return moe.layer(x, layer.router, layer.w1, layer.w2, top_k, renormalize=True, **keywords)[
-            0
-        ]
+        out, *_ = moe.layer(
+            x, layer.router, layer.w1, layer.w2, top_k, renormalize=True, **keywords
+        )
+        return out
 
     def in_two_calls(x: Tensor) -> Any:
         ids, weights = moe.route(x @ layer.router.T, top_k, renormalize=True)

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from libmoe import Error
 from libmoe.torch import _writers
 from libmoe.torch._plan import plan_chunks
 from libmoe.torch._rows import gathered, permute, sort_chunks
@@ -50,5 +51,7 @@ def moe_sort_chunks_by_index_with_probs(
     inp: Tensor, probs: Tensor, split_sizes: Tensor, sorted_index: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The same for the rows and for one prob per row, each with its own gradient."""
+    if probs.shape[0] != inp.shape[0]:
+        raise Error(f"probs has {len(probs)} rows, but inp has {len(inp)}")
     destination, source = plan_chunks(split_sizes, sorted_index, len(inp))
     return permute(dense_rows(inp), source, destination), permute(probs, source, destination)

@@ -13,7 +13,7 @@ from torch import Tensor, distributed
 
 from libmoe import _cluster
 from libmoe._library import Status, failure
-from libmoe.torch._launch import _open
+from libmoe.torch._launch import device_handle
 
 
 class _Callbacks:
@@ -94,7 +94,7 @@ class Cluster:
         self.blocks = callbacks.blocks
         self.device = device
         self.handle = c_void_p()
-        opened = c_void_p(_open(device))
+        opened = c_void_p(device_handle(device))
         if status := _cluster.open_cluster(
             opened, byref(transport), byref(allocator), byref(self.handle)
         ):

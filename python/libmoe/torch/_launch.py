@@ -30,7 +30,7 @@ _DTYPES = {
 _CACHED_KEYS, _CALLS_PER_KEY = 1024, 16
 
 
-def _open(device: torch.device) -> int:
+def device_handle(device: torch.device) -> int:
     if device.type == "cpu":
         return _library.open_device("cpu")
     if device.type == "cuda":
@@ -38,11 +38,28 @@ def _open(device: torch.device) -> int:
     raise Error(f"no backend runs tensors on {device}", Status.UNAVAILABLE)
 
 
+def view_of(name: str, tensor: Tensor, bytes_only: bool = False) -> View:
+    """`name` is for messages. With `bytes_only`, a matrix of another dtype is viewed as bytes."""
+    if tensor.is_neg() or tensor.is_conj():
+        raise Error(f"{name} is a lazy view; call resolve_neg() and resolve_conj() on it")
+    shape, stride = tuple(tensor.shape), tensor.stride()
+    if tensor.dtype in _DTYPES:
+        return View(tensor.data_ptr(), _DTYPES[tensor.dtype], shape, stride)
+    if bytes_only and tensor.dim() == 2:
+        size = tensor.itemsize
+        byte_stride = (stride[0] * size, 1 if shape[1] == 1 else stride[1])
+        return View(tensor.data_ptr(), DType.U8, (shape[0], shape[1] * size), byte_stride)
+    raise Error(
+        f"{name} is {tensor.dtype}; libmoe computes in float32, float16 or bfloat16, with int32 or "
+        "int64 indices"
+    )
+
+
 def synchronize(device: torch.device | str) -> None:
     """Waits for the device's current stream, and raises if a kernel met an index out of range."""
     device = torch.empty(0, device=device).device  # resolves "cuda" to the current GPU
     stream = raw_stream(device.index) if device.type == "cuda" else 0
-    if status := _library.sync(_open(device), stream):
+    if status := _library.sync(device_handle(device), stream):
         raise _library.failure(status)
 
 
@@ -90,8 +107,15 @@ class Launcher:
         device = self._common_device(tensors)
         results = self.allocate(tensors, options)
         named = zip((*self.tensors, *self.results), (*tensors, *results), strict=True)
-        views = {name: self._view(name, tensor) for name, tensor in named if tensor is not None}
-        call = Call(_open(device), self._signature, packed, views, named_options.get("kernel"))
+        operands = self._signature.operands
+        views = {
+            name: view_of(f"{self.operation}: {name}", tensor, operands[name].bytes_only)
+            for name, tensor in named
+            if tensor is not None
+        }
+        call = Call(
+            device_handle(device), self._signature, packed, views, named_options.get("kernel")
+        )
         return repeater(call, device, tensors, results)
 
     def _common_device(self, tensors: Tensors) -> torch.device:
@@ -101,16 +125,3 @@ class Launcher:
             if other != device:
                 raise Error(f"{self.operation}: {name} is on {other}, but {first} is on {device}")
         return device
-
-    def _view(self, name: str, tensor: Tensor) -> View:
-        shape, stride = tuple(tensor.shape), tensor.stride()
-        if tensor.dtype in _DTYPES:
-            return View(tensor.data_ptr(), _DTYPES[tensor.dtype], shape, stride)
-        if self._signature.operands[name].bytes_only and tensor.dim() == 2:
-            size = tensor.itemsize
-            byte_stride = (stride[0] * size, 1 if shape[1] == 1 else stride[1])
-            return View(tensor.data_ptr(), DType.U8, (shape[0], shape[1] * size), byte_stride)
-        raise Error(
-            f"{self.operation}: {name} is {tensor.dtype}; libmoe computes in float32, float16 or "
-            "bfloat16, with int32 or int64 indices"
-        )

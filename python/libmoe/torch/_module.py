@@ -1,10 +1,12 @@
 """An MoE layer as a module, and its load-balancing loss."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from libmoe._library import Error
 from libmoe.torch._layer import layer
 from libmoe.torch._options import Score
 
@@ -15,32 +17,50 @@ def load_balancing_loss(logits: Tensor, counts: Tensor, score: Score = "softmax"
     It is E times the sum, over experts, of their share of the slots times their mean share of a
     token's scores.
     """
+    if logits.dim() != 2 or counts.shape != logits.shape[1:]:
+        raise Error(
+            f"load_balancing_loss: logits has shape {list(logits.shape)} and counts "
+            f"{list(counts.shape)}, expected [T,E] and a count for each of all E experts"
+        )
     if score == "softmax":
         shares = logits.softmax(-1)
     elif score == "sigmoid":
         shares = nn.functional.logsigmoid(logits).softmax(-1)
-    else:
+    elif score == "sqrt_softplus":
         # The floor keeps the root's gradient finite where softplus underflows.
         scores = nn.functional.softplus(logits).clamp(min=1e-30).sqrt()
         shares = scores / scores.sum(-1, keepdim=True)
+    else:
+        raise Error(f"load_balancing_loss: score is {score!r}: expected one of those of route")
     tokens, experts = logits.shape
     loads = counts / counts.sum().clamp(min=1)
     return (loads * shares.sum(0)).sum() * (experts / max(tokens, 1))
 
 
-class MoE(nn.Module):
+class SelectionBias(nn.Module):
+    """A module whose buffer `bias` stays in f32, as 16 bits would round its small updates away."""
+
+    bias: Tensor | None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        before = self.bias
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if before is not None and self.bias is not None and self.bias.dtype != before.dtype:
+            self.bias = before.to(self.bias.device)
+        return self
+
+
+class MoE(SelectionBias):
     """A router and its experts. Calling it on x [..., hidden] returns (out, load-balancing loss).
 
     Args:
         hidden, width, experts, top_k: H, I, E and K.
         expert_biases: give the experts the parameters `b1` and `b2`.
         router_bias: give the router the parameter `router_bias`.
-        selection_bias: keep a buffer `bias`, added to the scores for the choice only. Balancing
-            without a loss adjusts it between steps.
+        selection_bias: keep an f32 buffer `bias`, added to the scores for the choice only.
+            Balancing without a loss adjusts it between steps.
         options: any other keyword of `layer`, such as `renormalize=True`.
     """
-
-    bias: Tensor | None
 
     def __init__(
         self,

@@ -1,5 +1,7 @@
 """The scalar arguments of the operations: their place in a torch schema and in a C struct."""
 
+import ctypes
+import numbers
 import struct
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
@@ -51,7 +53,9 @@ def _pack_member(name: str, value: Any) -> bytes:
         value = _CHOICES[name].index(value)
     elif value is None and _MEMBERS[name].endswith("?"):
         value = 0
-    elif value == 0 and name in _NEVER_ZERO:
+    elif not isinstance(value, numbers.Real):  # a tensor could change behind the cached call
+        raise ValueError("expected a Python number")
+    elif name in _NEVER_ZERO and ctypes.c_float(float(value)).value == 0:
         raise ValueError("it must not be zero")
     return struct.pack("f" if _MEMBERS[name].startswith("float") else "i", value)
 

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from libmoe.torch import _writers
 from libmoe.torch._operators import Backward, Operator
@@ -117,11 +118,15 @@ def combine(
     """Sums each token's rows [R,H] into [T,H], in f32 and in slot order.
 
     Args:
+        rows: at least those up to the plan's last offset.
         weights: shaped like the plan's ids. The weight of a slot with no row is not used.
         add: [T,H], where the sum starts; a shared expert's output, for one.
     """
     tensors = (rows, plan.row_of_slot, plan.slot_offsets, widened(weights), add)
-    out: Tensor = _combine(tensors, carried=(plan.token_of_row, plan.slot_of_row))[0]
+    inverse = (plan.token_of_row, plan.slot_of_row)
+    if rows.requires_grad and (extra := size(rows, 0) - size(plan.token_of_row, 0)):
+        inverse = (pad(inverse[0], (0, extra), value=-1), pad(inverse[1], (0, extra), value=-1))
+    out: Tensor = _combine(tensors, carried=inverse)[0]
     return out
 
 

@@ -19,8 +19,8 @@ from libmoe._cluster import place
 from libmoe._library import Error, View, failure
 from libmoe.torch import _options
 from libmoe.torch._group import Cluster, cluster_of
-from libmoe.torch._launch import _DTYPES
-from libmoe.torch._module import MoE, load_balancing_loss
+from libmoe.torch._launch import view_of
+from libmoe.torch._module import MoE, SelectionBias, load_balancing_loss
 from libmoe.torch._operators import needs_grad
 from libmoe.torch._tensors import autocast, dense_rows, floats, indices, size, widened
 
@@ -64,13 +64,9 @@ class _Layer:
         for name, tensor in tensors.items():
             if tensor is None:
                 continue
-            if tensor.device != self.cluster.device or tensor.dtype not in _DTYPES:
-                raise Error(
-                    f"{name} is {tensor.dtype} on {tensor.device}, expected float32, float16 or "
-                    f"bfloat16 on {self.cluster.device}"
-                )
-            dtype = _DTYPES[tensor.dtype]
-            views[name] = View(tensor.data_ptr(), dtype, tuple(tensor.shape), tensor.stride())
+            if tensor.device != self.cluster.device:
+                raise Error(f"{name} is on {tensor.device}, but router is on {self.cluster.device}")
+            views[name] = view_of(name, tensor)
         return views
 
     def args(self, tensors: Mapping[str, Tensor | None]) -> bytes:
@@ -118,10 +114,8 @@ class _Parallel(torch.autograd.Function):
             raise failure(status)
         ctx.mark_non_differentiable(counts)
         if train:
-            ctx.layer, ctx.bias = (
-                layer,
-                bias,
-            )  # the bias may change before backward, which never reads it
+            # The bias is not saved: it may change before backward, which never reads it.
+            ctx.layer, ctx.bias = layer, bias
             ctx.save_for_backward(_ticket(kept, layer.cluster), logits, *operands)
         return out, logits, counts
 
@@ -150,7 +144,7 @@ class _Parallel(torch.autograd.Function):
 _run: Any = _Parallel.apply
 
 
-class ParallelMoE(nn.Module):
+class ParallelMoE(SelectionBias):
     """An `MoE` with only this rank's experts. It returns (out, this rank's load-balancing loss).
 
     Every rank of the group calls it, and later its backward, in the same order, each with its own
@@ -172,7 +166,6 @@ class ParallelMoE(nn.Module):
     """
 
     router: Tensor
-    bias: Tensor | None
 
     def __init__(
         self,
@@ -183,11 +176,8 @@ class ParallelMoE(nn.Module):
         chunks: int = 0,
     ) -> None:
         super().__init__()
-        experts, rank, ranks = (
-            len(whole.router),
-            distributed.get_rank(group),
-            distributed.get_world_size(group),
-        )
+        experts = len(whole.router)
+        rank, ranks = distributed.get_rank(group), distributed.get_world_size(group)
         if placement is None:
             placement = [expert * ranks // experts for expert in range(experts)]
         self.placement = [int(home) for home in placement]
@@ -215,9 +205,8 @@ class ParallelMoE(nn.Module):
             operands = autocast((tokens, *(getattr(self, name) for name in _OPERANDS[1:])))
         out, logits, counts = _run(layer, needs_grad(operands), widened(self.bias), *operands)
         self.counts = counts
-        return out.view(x.shape), load_balancing_loss(
-            logits, counts, self.options.get("score", "softmax")
-        )
+        loss = load_balancing_loss(logits, counts, self.options.get("score", "softmax"))
+        return out.view(x.shape), loss
 
     def extra_repr(self) -> str:
         return f"{len(self.local_experts)} of {len(self.placement)} experts, {self.options}"
