@@ -66,6 +66,18 @@ T atomicAdd(T *sum, T value) {
     return before;
 }
 
+inline uint32_t atomicOr(uint32_t *word, uint32_t bits) {
+    const uint32_t before = *word;
+    *word |= bits;
+    return before;
+}
+
+inline uint32_t atomicMax(uint32_t *word, uint32_t value) {
+    const uint32_t before = *word;
+    *word = value > before ? value : before;
+    return before;
+}
+
 inline int atomicExch(int *word, int value) {
     const int before = *word;
     *word = value;
