@@ -84,6 +84,7 @@ START_TEST(loads_are_read_however_written) {
 static const char *const bad_loads[][2] = {
     {"", "found no list of numbers"},
     {"1,000 2,000 3,000", "expected 3 counts, one for each expert, but found 6 in the file"},
+    {"1,200\n30\n0", "a comma ends a count"},
     {"1.234 5 6", "expert 0 is not a whole number"},
     {"120\n9.000\n6", "line 2: '9.000' may or may not be in thousands"},
     {"1 -2 3", "expert 1 is not a whole number"},

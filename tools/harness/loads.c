@@ -108,6 +108,7 @@ bool read_loads(const char *path, const char *selector, int32_t experts, double 
         return fail("%s: %s", path, strerror(errno));
     char *chars = allocate(MAX_FILE_BYTES + 2, 1);
     const size_t size = fread(chars, 1, MAX_FILE_BYTES + 1, file);
+    const bool has_commas = strchr(chars, ',');
     json_t *document = !ferror(file) || fail("%s", strerror(errno)) ? parse(chars, size) : NULL;
     (void)fclose(file);
     free(chars);
@@ -119,6 +120,9 @@ bool read_loads(const char *path, const char *selector, int32_t experts, double 
              selector ? ", under " : "", for_list.selector,
              for_list.other_count ? for_list.others.chars + 2 : "no list of numbers",
              for_list.other_count > 3 ? ", ..." : "");
+    if (has_commas && !for_list.found && json_array_size(document) > for_list.experts &&
+        json_is_number(json_array_get(document, 0)))
+        fail("%s; a comma ends a count, so write thousands without one", failure());
     const bool ok = for_list.found && take_counts(for_list.found, loads);
     append(source, "%s", for_list.path.chars);
     json_decref(document);
