@@ -33,9 +33,6 @@ void expect_values(place where, moe_tensor tensor, double tolerance, const doubl
 /* norm(got - want) <= tolerance * norm(want), for each run of `length` out of `count`. */
 void expect_near(place where, const double *got, const double *want, int64_t count, int64_t length,
                  double tolerance);
-#define EXPECT_NEAR(tensor, want, tolerance)                                                       \
-    expect_near(HERE(tensor), values_of(tensor), want, moe_elements(&(tensor)),                    \
-                moe_elements(&(tensor)), tolerance)
 #define EXPECT_ROWS_NEAR(tensor, want, tolerance)                                                  \
     expect_near(HERE(tensor), values_of(tensor), want, moe_elements(&(tensor)),                    \
                 (tensor).shape[(tensor).rank - 1], tolerance)

@@ -112,6 +112,37 @@ static bool add_operations(request *task, char *names) {
     return true;
 }
 
+static bool take_option(request *task, int letter) {
+    switch (letter) {
+    case 'o':
+        return add_operations(task, optarg);
+    case 'k':
+        task->options.kernel = optarg;
+        break;
+    case 'a':
+        task->options.against = optarg;
+        break;
+    case 'c':
+        task->options.record = optarg;
+        break;
+    case 'r':
+        task->random = integer_option("--random", 1, 10000000);
+        break;
+    case 'e':
+        task->seed = integer_option("--seed", 0, INT64_MAX);
+        break;
+    case 's':
+        task->options.exact = true;
+        break;
+    case 'l':
+        task->list = true;
+        break;
+    default:
+        task->verbose = true;
+    }
+    return true;
+}
+
 static bool parse_arguments(int argc, char **argv, request *task) {
     static const struct option options[] = {
         {"op", required_argument, NULL, 'o'},     {"kernel", required_argument, NULL, 'k'},
@@ -119,18 +150,9 @@ static bool parse_arguments(int argc, char **argv, request *task) {
         {"seed", required_argument, NULL, 'e'},   {"against", required_argument, NULL, 'a'},
         {"record", required_argument, NULL, 'c'}, {"list", no_argument, NULL, 'l'},
         {"verbose", no_argument, NULL, 'v'},      COMMON_OPTIONS};
-    for (int letter = 0; (letter = next_option(argc, argv, "", options, help)) != -1;) {
-        if (letter == 'o' && !add_operations(task, optarg))
+    for (int letter = 0; (letter = next_option(argc, argv, "", options, help)) != -1;)
+        if (!take_option(task, letter))
             return false;
-        task->options.kernel = letter == 'k' ? optarg : task->options.kernel;
-        task->options.against = letter == 'a' ? optarg : task->options.against;
-        task->options.record = letter == 'c' ? optarg : task->options.record;
-        task->random = letter == 'r' ? integer_option("--random", 1, 10000000) : task->random;
-        task->seed = letter == 'e' ? integer_option("--seed", 0, INT64_MAX) : task->seed;
-        task->options.exact |= letter == 's';
-        task->list |= letter == 'l';
-        task->verbose |= letter == 'v';
-    }
     if (optind < argc && (task->operations || task->random))
         return fail("--op and --random choose cases, so they do not go with the case '%s'",
                     argv[optind]);
