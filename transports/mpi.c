@@ -3,6 +3,7 @@
 #include <moe/transport.h>
 
 #include <mpi.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -13,8 +14,11 @@
 
 typedef struct mpi_state {
     MPI_Comm comm;
-    bool started_mpi;
+    bool keeps_mpi_running;
 } mpi_state;
+
+/* If this plugin has started MPI, the transports that are open. The last of them ends it. */
+static atomic_int keepers;
 
 static moe_status refuse(moe_status status, const char *reason, moe_error *error) {
     (void)snprintf(error->message, sizeof error->message, "mpi: %s", reason);
@@ -28,6 +32,20 @@ static moe_status outcome(int code, moe_error *error) {
         return MOE_OK;
     MPI_Error_string(code, reason, &length);
     return refuse(MOE_DEVICE_ERROR, reason, error);
+}
+
+/* MPI_Init, unlike MPI_Init_thread, may leave MPI to the thread that called it. */
+static moe_status check_thread(moe_error *error) {
+    int level = MPI_THREAD_SINGLE;
+    int started_here = 0;
+    MPI_Query_thread(&level);
+    MPI_Is_thread_main(&started_here);
+    if (started_here || level >= MPI_THREAD_SERIALIZED)
+        return MOE_OK;
+    return refuse(MOE_INVALID,
+                  "only the thread that started MPI may use it; start it with "
+                  "MPI_THREAD_SERIALIZED or more",
+                  error);
 }
 
 static size_t count_parts(const moe_message *messages, int32_t count) {
@@ -59,18 +77,37 @@ static int wait_for_all(MPI_Request *requests, size_t count) {
     return code;
 }
 
+/* After a failure, MPI would go on writing to the caller's memory. A send is only let go: not every
+ * MPI can cancel one, and waiting for it could take for ever. */
+static void abandon(MPI_Request *requests, size_t receives, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (requests[i] == MPI_REQUEST_NULL)
+            continue;
+        if (i < receives && MPI_Cancel(&requests[i]) == MPI_SUCCESS)
+            MPI_Wait(&requests[i], MPI_STATUS_IGNORE);
+        else
+            MPI_Request_free(&requests[i]);
+    }
+}
+
 static moe_status exchange(void *state, const moe_exchange *list, moe_error *error) {
+    if (check_thread(error) != MOE_OK)
+        return MOE_INVALID;
     MPI_Comm comm = ((mpi_state *)state)->comm;
     const size_t receives = count_parts(list->receives, list->receive_count);
     const size_t parts = receives + count_parts(list->sends, list->send_count);
     MPI_Request *requests = calloc(parts + 1, sizeof(MPI_Request));
     if (!requests)
         return refuse(MOE_OUT_OF_MEMORY, "out of host memory", error);
+    for (size_t i = 0; i < parts; i++)
+        requests[i] = MPI_REQUEST_NULL;
     int code = post(comm, list->receives, list->receive_count, false, requests);
     if (code == MPI_SUCCESS)
         code = post(comm, list->sends, list->send_count, true, requests + receives);
     if (code == MPI_SUCCESS)
         code = wait_for_all(requests, parts);
+    if (code != MPI_SUCCESS)
+        abandon(requests, receives, parts);
     free(requests);
     return outcome(code, error);
 }
@@ -81,7 +118,7 @@ static void close_transport(void *state) {
     MPI_Finalized(&finalized);
     if (!finalized)
         MPI_Comm_free(&self->comm);
-    if (!finalized && self->started_mpi)
+    if (self->keeps_mpi_running && atomic_fetch_sub(&keepers, 1) == 1 && !finalized)
         MPI_Finalize();
     free(self);
 }
@@ -96,19 +133,22 @@ static moe_status join(const MPI_Comm *communicator, mpi_state *self, moe_transp
     if (finalized || (communicator && !running))
         return refuse(MOE_INVALID, finalized ? "MPI has been finalized" : "MPI is not initialized",
                       error);
+    if (running && check_thread(error) != MOE_OK)
+        return MOE_INVALID;
     if (communicator && *communicator == MPI_COMM_NULL)
         return refuse(MOE_INVALID, "the communicator is MPI_COMM_NULL", error);
     int two_groups = 0;
     if (communicator && MPI_Comm_test_inter(*communicator, &two_groups) == MPI_SUCCESS &&
         two_groups)
         return refuse(MOE_INVALID, "the communicator joins two groups; merge them first", error);
-    self->started_mpi = !running;
     int code =
         running ? MPI_SUCCESS : MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &threading);
     if (code == MPI_SUCCESS)
         code = MPI_Comm_dup(communicator ? *communicator : MPI_COMM_WORLD, &self->comm);
     if (code != MPI_SUCCESS)
         return outcome(code, error);
+    self->keeps_mpi_running = !running || keepers > 0;
+    keepers += self->keeps_mpi_running;
     *transport = (moe_transport){sizeof *transport, .state = self, .exchange = exchange,
                                  .close = close_transport};
     MPI_Comm_set_errhandler(self->comm, MPI_ERRORS_RETURN);

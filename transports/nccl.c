@@ -58,34 +58,61 @@ static void leave_device(CUcontext previous) {
         (void)set_current(previous);
 }
 
+/* A communicator that was made non-blocking answers ncclInProgress until its work is enqueued, and
+ * takes no other call meanwhile. */
+static ncclResult_t settle(ncclComm_t comm) {
+    for (ncclResult_t state = ncclSuccess;; sched_yield()) {
+        const ncclResult_t asked = ncclCommGetAsyncError(comm, &state);
+        if (asked != ncclSuccess || state != ncclInProgress)
+            return asked == ncclSuccess ? state : asked;
+    }
+}
+
+static ncclResult_t enqueue_group(ncclComm_t comm, const moe_exchange *list) {
+    ncclResult_t result = ncclGroupStart();
+    if (result != ncclSuccess)
+        return result;
+    for (int32_t i = 0; result == ncclSuccess && i < list->send_count; i++)
+        result = ncclSend(list->sends[i].data, list->sends[i].bytes, ncclUint8, list->sends[i].peer,
+                          comm, list->stream);
+    for (int32_t i = 0; result == ncclSuccess && i < list->receive_count; i++)
+        result = ncclRecv(list->receives[i].data, list->receives[i].bytes, ncclUint8,
+                          list->receives[i].peer, comm, list->stream);
+    ncclResult_t ended = ncclGroupEnd();
+    if (ended == ncclInProgress)
+        ended = settle(comm);
+    return result == ncclSuccess ? ended : result;
+}
+
 static moe_status exchange(void *state, const moe_exchange *list, moe_error *error) {
     nccl_state *self = state;
     CUcontext previous = enter_device(self->ordinal);
-    ncclResult_t result = ncclGroupStart();
-    for (int32_t i = 0; result == ncclSuccess && i < list->send_count; i++)
-        result = ncclSend(list->sends[i].data, list->sends[i].bytes, ncclUint8, list->sends[i].peer,
-                          self->comm, list->stream);
-    for (int32_t i = 0; result == ncclSuccess && i < list->receive_count; i++)
-        result = ncclRecv(list->receives[i].data, list->receives[i].bytes, ncclUint8,
-                          list->receives[i].peer, self->comm, list->stream);
-    ncclResult_t ended = ncclGroupEnd();
-    /* A communicator that was made non-blocking has not enqueued the group yet. */
-    while (ended == ncclInProgress && ncclCommGetAsyncError(self->comm, &ended) == ncclSuccess)
-        sched_yield();
+    ncclResult_t result = settle(self->comm);
+    if (result == ncclSuccess)
+        result = enqueue_group(self->comm, list);
     leave_device(previous);
-    return outcome(self, result == ncclSuccess ? ended : result, error);
+    return outcome(self, result, error);
+}
+
+static time_t seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec;
 }
 
 static moe_status wait_for_stream(void *state, void *stream, moe_error *error) {
     nccl_state *self = state;
     CUcontext previous = enter_device(self->ordinal);
-    const time_t started = time(NULL);
+    const time_t started = seconds_now();
     ncclResult_t result = ncclSuccess;
     cudaError_t progress = cudaSuccess;
-    while ((progress = cudaStreamQuery(stream)) == cudaErrorNotReady &&
-           ncclCommGetAsyncError(self->comm, &result) == ncclSuccess && result == ncclSuccess &&
-           time(NULL) - started < PATIENCE_SECONDS)
-        sched_yield();
+    for (;; sched_yield()) {
+        progress = cudaStreamQuery(stream);
+        result = settle(self->comm); /* also when the stream is done, which proves nothing */
+        if (progress != cudaErrorNotReady || result != ncclSuccess ||
+            seconds_now() - started >= PATIENCE_SECONDS)
+            break;
+    }
     leave_device(previous);
     if (progress == cudaSuccess || result != ncclSuccess)
         return outcome(self, result, error);
@@ -109,7 +136,9 @@ static void close_transport(void *state) {
 static moe_status adopt(nccl_state from, moe_transport *transport, moe_error *error) {
     moe_transport made = {sizeof made, .backend = "cuda", .exchange = exchange,
                           .wait = wait_for_stream, .close = close_transport};
-    ncclResult_t result = ncclCommUserRank(from.comm, &made.rank);
+    ncclResult_t result = settle(from.comm);
+    if (result == ncclSuccess)
+        result = ncclCommUserRank(from.comm, &made.rank);
     if (result == ncclSuccess)
         result = ncclCommCount(from.comm, &made.ranks);
     if (result == ncclSuccess)

@@ -31,7 +31,8 @@ static inline const char *moe_from_dlpack(const DLTensor *from, moe_tensor *to) 
         if (type.bits == from->dtype.bits && (type.code == from->dtype.code || dtype == MOE_U8))
             tensor.dtype = dtype;
     }
-    if (tensor.dtype == MOE_NONE || from->dtype.lanes != 1)
+    const bool sub_byte = from->dtype.code >= 15 && from->dtype.code <= 17; /* FP6 and FP4 */
+    if (tensor.dtype == MOE_NONE || from->dtype.lanes != 1 || sub_byte)
         return "the DLPack tensor's dtype must be f32, f16, bf16, i32, i64 or one byte wide";
 
     int64_t packed = 1;
@@ -48,9 +49,9 @@ static inline const char *moe_from_dlpack(const DLTensor *from, moe_tensor *to) 
 static inline const char *moe_to_dlpack(moe_tensor *from, DLDevice device, DLTensor *to) {
     if (moe_dtype_bytes(from->dtype) == 0)
         return "the tensor is absent, or its dtype is unknown";
-    const DLTensor tensor = {
-        from->mem.handle, device,       from->rank,      moe_dlpack_dtype(from->dtype),
-        from->shape,      from->stride, from->mem.offset};
+    const moe_mem mem = moe_elements(from) ? from->mem : moe_pointer(NULL);
+    const DLTensor tensor = {mem.handle,  device,       from->rank, moe_dlpack_dtype(from->dtype),
+                             from->shape, from->stride, mem.offset};
     *to = tensor;
     return NULL;
 }

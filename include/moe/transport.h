@@ -38,7 +38,8 @@ typedef struct moe_transport {
 
 /* Every rank calls this. `communicator` points to the caller's MPI_Comm for "mpi", or ncclComm_t
  * for "nccl", which must outlive the transport. For "mpi" NULL means MPI_COMM_WORLD; if MPI is not
- * running yet, it then runs until the transport is closed. */
+ * running yet, it then runs until the last transport is closed, by the thread that opened the
+ * first. */
 MOE_API moe_status moe_transport_open(const char *name, const void *communicator,
                                       moe_transport *transport);
 
@@ -47,6 +48,7 @@ MOE_API moe_status moe_transport_open(const char *name, const void *communicator
 MOE_API moe_status moe_transport_connect(const char *name, const moe_transport *over,
                                          const moe_device *device, moe_transport *transport);
 
+/* Every rank calls this. */
 MOE_API void moe_transport_close(moe_transport *transport);
 
 /* ---- Plugins ----

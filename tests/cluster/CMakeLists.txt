@@ -13,6 +13,7 @@ if(NOT TARGET moe_transport_mpi OR NOT OMPI_INFO)
   return()
 endif()
 find_package(MPI REQUIRED COMPONENTS C)
+find_package(Threads REQUIRED)
 
 # The mpi transport again, cutting its messages at 100 bytes in place of 1 GiB.
 moe_add_plugin(moe_transport_short_parts NO_INSTALL ${PROJECT_SOURCE_DIR}/transports/mpi.c)
@@ -25,6 +26,18 @@ set(launch ${CMAKE_CURRENT_SOURCE_DIR}/launch)
 add_test(NAME cluster.mpi COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/mpi.sh $<TARGET_FILE:moe_command>
   $<IF:$<TARGET_EXISTS:moe_backend_opencl>,opencl,cpu> ${CMAKE_CURRENT_BINARY_DIR}
   ${PROJECT_SOURCE_DIR}/../shared/cases)
+
+add_executable(moe_cluster_mpi mpi_transport.c)
+target_link_libraries(moe_cluster_mpi PRIVATE moe::moe MPI::MPI_C Threads::Threads Check::static)
+add_dependencies(moe_cluster_mpi moe_transport_mpi)
+foreach(suite failures lifetime threads)
+  add_test(NAME cluster.mpi.${suite} COMMAND ${launch} cpu,cpu $<TARGET_FILE:moe_cluster_mpi>)
+  set_tests_properties(cluster.mpi.${suite} PROPERTIES ENVIRONMENT CK_RUN_CASE=${suite} TIMEOUT 120)
+endforeach()
+
+add_test(NAME cluster.installed COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/installed.sh
+  ${PROJECT_BINARY_DIR} ${CMAKE_INSTALL_LIBDIR})
+set_tests_properties(cluster.installed PROPERTIES SKIP_RETURN_CODE 77)
 
 add_executable(moe_example_cluster ${PROJECT_SOURCE_DIR}/examples/cluster.c)
 target_link_libraries(moe_example_cluster PRIVATE moe::moe MPI::MPI_C)

@@ -47,8 +47,19 @@ START_TEST(what_has_no_counterpart_is_refused) {
     ck_assert_int_eq(tensor.dtype, MOE_U8);
     view.dtype = (DLDataType){kDLFloat, 64, 1};
     ck_assert_ptr_nonnull(strstr(moe_from_dlpack(&view, &tensor), "dtype"));
+    view.dtype = (DLDataType){17, 8, 1}; /* kDLFloat4_e2m1fn, which must have 4 bits */
+    ck_assert_ptr_nonnull(strstr(moe_from_dlpack(&view, &tensor), "dtype"));
     view.dtype = (DLDataType){kDLFloat, 32, 4};
     ck_assert_ptr_nonnull(strstr(moe_from_dlpack(&view, &tensor), "dtype"));
+}
+END_TEST
+
+START_TEST(an_empty_tensor_has_no_data) {
+    float element = 0;
+    moe_tensor empty = moe_matrix((moe_mem){&element, 4}, MOE_F32, 0, 3);
+    DLTensor view = {0};
+    ck_assert_ptr_null(moe_to_dlpack(&empty, host, &view));
+    ck_assert(!view.data && view.byte_offset == 0 && view.shape[1] == 3);
 }
 END_TEST
 
@@ -69,6 +80,7 @@ Suite *dlpack_suite(void) {
     add_test(suite, dlpack_tensors_run_with_their_offsets_and_strides);
     add_loop(suite, every_dtype_makes_the_round_trip, COUNT(types));
     add_test(suite, what_has_no_counterpart_is_refused);
+    add_test(suite, an_empty_tensor_has_no_data);
     add_test(suite, devices_become_specs);
     return suite;
 }
