@@ -75,6 +75,7 @@ static const char *const bad_headers[][2] = {
     {ONE("F128", "[0]", "[0,0]"), "dtype 'F128'"},
     {ONE("F4", "[7]", "[0,4]"), "28 bits do not fill whole bytes"},
     {ONE("F6_E2M3", "[4]", "[0,4]"), "needs 3 bytes"},
+    {ONE("F6_E3M2", "[2,4]", "[0,4]"), "needs 6 bytes"},
     {"[]", "not an object"},
     {"{}", "4 bytes follow the last tensor"},
     {"{" FIRST "," FIRST "}", "duplicate"},
