@@ -266,5 +266,7 @@ bool judge_untouched(const call *of, const char *got, char *before) {
 }
 
 bool has_defined_result(const call *of) {
+    if (of->spec.bad && case_has(&of->spec, "ends"))
+        return false;
     return of->spec.bad != BAD_ORDER || of->spec.code == MOE_OP_PLAN_CHUNKS;
 }

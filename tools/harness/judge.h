@@ -14,7 +14,7 @@ bool judge_repeat(const call *of, const char *got, const char *earlier);
 /* Only outputs may have changed. Overwrites the outputs in `before`. */
 bool judge_untouched(const call *of, const char *got, char *before);
 
-/* False for a case whose offsets or tokens are out of order: it must only stay in bounds. */
+/* False for a case whose offsets, ends or tokens are out of order: it must only stay in bounds. */
 bool has_defined_result(const call *of);
 
 #endif
