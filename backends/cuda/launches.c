@@ -155,7 +155,14 @@ static void keep(graph *moving) {
     destroy(moving);
 }
 
-static cudaError_t launch_as_graph(const gpu_device *device, cudaStream_t stream) {
+typedef struct destination {
+    const gpu_device *device;
+    cudaStream_t stream;
+} destination;
+
+static cudaError_t launch_as_graph(void *where) {
+    const gpu_device *device = ((destination *)where)->device;
+    cudaStream_t stream = ((destination *)where)->stream;
     unsigned long long id = 0;
     gpu_call call = {.status = cudaStreamGetId(stream, &id)};
     graph *used = take_kept(device, id);
@@ -178,6 +185,18 @@ static cudaError_t launch_as_graph(const gpu_device *device, cudaStream_t stream
     return call.status;
 }
 
+static cudaError_t drop_graphs_of(void *device) {
+    pthread_mutex_lock(&kept_lock);
+    for (int i = 0; i < KEPT_GRAPHS; i++) {
+        if (kept[i] && kept[i]->device == device) {
+            destroy(kept[i]);
+            kept[i] = NULL;
+        }
+    }
+    pthread_mutex_unlock(&kept_lock);
+    return cudaSuccess;
+}
+
 /* ---- What the thread holds ---- */
 
 /* A stream that is being captured takes no graph, and one that has a share of the device, in a
@@ -188,22 +207,10 @@ static bool takes_graphs(cudaStream_t stream) {
            capture == cudaStreamCaptureStatusNone && cuda_is_current(stream);
 }
 
-/* Making or dropping a graph must not upset a capture that is under way on another stream. */
-static cudaError_t launch_beside_captures(const gpu_device *device, cudaStream_t stream) {
-    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    gpu_call call = {.status = cudaThreadExchangeStreamCaptureMode(&mode)};
-    if (call.status != cudaSuccess)
-        return call.status;
-    call.status = launch_as_graph(device, stream);
-    const cudaError_t restored = cudaThreadExchangeStreamCaptureMode(&mode);
-    ATTEMPT(call, restored);
-    return call.status;
-}
-
 static cudaError_t launch_held(const gpu_device *device, cudaStream_t stream) {
     gpu_call call = {.status = cudaSuccess};
     if (held.count >= FEWEST_IN_GRAPH && takes_graphs(stream))
-        call.status = launch_beside_captures(device, stream);
+        call.status = gpu_beside_captures(launch_as_graph, &(destination){device, stream});
     else
         for (int i = 0; i < held.count; i++)
             ATTEMPT(call, launch_alone(device, stream, &held.launches[i]));
@@ -227,13 +234,6 @@ moe_status cuda_flush(void *device, void *stream, moe_error *error) {
 }
 
 void cuda_close(void *device) {
-    pthread_mutex_lock(&kept_lock);
-    for (int i = 0; i < KEPT_GRAPHS; i++) {
-        if (kept[i] && kept[i]->device == device) {
-            destroy(kept[i]);
-            kept[i] = NULL;
-        }
-    }
-    pthread_mutex_unlock(&kept_lock);
+    (void)gpu_beside_captures(drop_graphs_of, device);
     gpu_close(device);
 }

@@ -27,6 +27,7 @@
 #define gpuGetDeviceCount cudaGetDeviceCount
 #define gpuGetDeviceProperties cudaGetDeviceProperties
 #define gpuGetErrorString cudaGetErrorString
+#define gpuGetLastError cudaGetLastError
 #define gpuHostAlloc cudaHostAlloc
 #define gpuHostAllocMapped cudaHostAllocMapped
 #define gpuHostGetDevicePointer cudaHostGetDevicePointer

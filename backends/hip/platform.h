@@ -35,6 +35,7 @@
 #define gpuGetDeviceCount hipGetDeviceCount
 #define gpuGetDeviceProperties hipGetDeviceProperties
 #define gpuGetErrorString hipGetErrorString
+#define gpuGetLastError hipGetLastError
 #define gpuHostAlloc hipHostMalloc
 #define gpuHostAllocMapped (hipHostMallocMapped | hipHostMallocCoherent)
 #define gpuHostGetDevicePointer hipHostGetDevicePointer

@@ -59,6 +59,7 @@ gpuError_t gpuEventRecord(gpuEvent_t event, gpuStream_t stream);
 #define gpuStreamDestroy gpuFree
 
 #define NOTHING_TO_DO(argument) ((void)(argument), gpuSuccess)
+#define gpuGetLastError() gpuSuccess
 #define gpuSetDevice NOTHING_TO_DO
 #define gpuEventSynchronize NOTHING_TO_DO
 #define gpuStreamSynchronize NOTHING_TO_DO

@@ -11,10 +11,22 @@ moe_status gpu_leave(gpu_call call, const char *action, moe_error *error) {
     }
     if (call.status == gpuSuccess)
         return MOE_OK;
+    (void)gpuGetLastError(); /* or a program that shares the runtime takes it for its own */
     if (error)
         snprintf(error->message, sizeof error->message, "cannot %s: %s", action,
                  gpuGetErrorString(call.status));
     return call.status == gpuErrorMemoryAllocation ? MOE_OUT_OF_MEMORY : MOE_DEVICE_ERROR;
+}
+
+gpuError_t gpu_beside_captures(gpuError_t (*work)(void *), void *argument) {
+    gpuStreamCaptureMode mode = gpuStreamCaptureModeRelaxed;
+    gpu_call call = {.status = gpuThreadExchangeStreamCaptureMode(&mode)};
+    if (call.status != gpuSuccess)
+        return call.status;
+    call.status = work(argument);
+    const gpuError_t restored = gpuThreadExchangeStreamCaptureMode(&mode);
+    ATTEMPT(call, restored);
+    return call.status;
 }
 
 /* ---- Devices ---- */
@@ -47,20 +59,14 @@ static gpuError_t describe_device(gpu_device *device, moe_hardware *hardware) {
                                  device->ordinal);
 }
 
-/* A binding may open a device on its first call, while the thread captures a graph. Capture forbids
- * allocation unless the thread relaxes it for the while. */
-static gpuError_t start_device(gpu_device *device) {
-    gpuStreamCaptureMode mode = gpuStreamCaptureModeRelaxed;
-    gpu_call call = {.status = gpuThreadExchangeStreamCaptureMode(&mode)};
-    if (call.status != gpuSuccess)
-        return call.status;
-    ATTEMPT(call, gpu_probe(&device->code_version));
+/* A binding may open a device on its first call, while the thread captures a graph. */
+static gpuError_t start_device(void *opened) {
+    gpu_device *device = (gpu_device *)opened;
+    gpu_call call = {.status = gpu_probe(&device->code_version)};
     ATTEMPT(call, gpuHostAlloc((void **)&device->host_fault, sizeof(uint32_t), gpuHostAllocMapped));
     ATTEMPT(call, gpuHostGetDevicePointer((void **)&device->fault, device->host_fault, 0));
     if (call.status == gpuSuccess)
         *device->host_fault = 0;
-    const gpuError_t restored = gpuThreadExchangeStreamCaptureMode(&mode);
-    ATTEMPT(call, restored);
     return call.status;
 }
 
@@ -81,7 +87,7 @@ moe_status gpu_open(int32_t ordinal, void *native, void **device, moe_hardware *
     opened->ordinal = ordinal;
     gpu_call call = gpu_enter(opened);
     ATTEMPT(call, describe_device(opened, hardware));
-    ATTEMPT(call, start_device(opened));
+    ATTEMPT(call, gpu_beside_captures(start_device, opened));
     if (gpu_leave(call, "start the device", error) != MOE_OK) {
         gpu_close(opened);
         return MOE_UNAVAILABLE;
@@ -90,10 +96,12 @@ moe_status gpu_open(int32_t ordinal, void *native, void **device, moe_hardware *
     return MOE_OK;
 }
 
+static gpuError_t free_fault(void *host_fault) { return gpuFreeHost(host_fault); }
+
 void gpu_close(void *device) {
     gpu_device *opened = (gpu_device *)device;
     gpu_call call = gpu_enter(opened);
-    ATTEMPT(call, gpuFreeHost(opened->host_fault));
+    ATTEMPT(call, gpu_beside_captures(free_fault, opened->host_fault));
     gpu_leave(call, "close the device", NULL);
     free(opened);
 }

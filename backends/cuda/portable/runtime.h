@@ -35,6 +35,10 @@ gpuError_t gpu_switch_back(gpu_call call);
 /* A failure becomes the message "cannot <action>: <cause>", unless `error` is NULL. */
 moe_status gpu_leave(gpu_call call, const char *action, moe_error *error);
 
+/* Does work that a graph capture, by this thread or another, would otherwise forbid. It must be no
+ * part of what is captured. */
+gpuError_t gpu_beside_captures(gpuError_t (*work)(void *), void *argument);
+
 /* Loads a kernel, which fails if the plugin has no code for the current device. */
 gpuError_t gpu_probe(int32_t *code_version);
 
