@@ -55,9 +55,9 @@ __global__ void __launch_bounds__(THREADS) plan_sorted_clear(Sort sort) {
     sort.set_row(at, -1, -1);
 }
 
-/* This starts only once the sort is ready, since the kernel before has waited for it. So it reads
- * while that one clears. The first threads also check one expert's ends each. */
+/* The first threads also check one expert's ends each. */
 __global__ void __launch_bounds__(THREADS) plan_sorted_place(Sort sort) {
+    await_earlier_kernels();
     const uint32_t place = blockIdx.x * THREADS + threadIdx.x;
     const bool exists = place < uint32_t(sort.slots);
     const int64_t entry = exists ? sort.order.get(place) : -1;
@@ -66,7 +66,6 @@ __global__ void __launch_bounds__(THREADS) plan_sorted_place(Sort sort) {
         sort.run_of(sort.ends, int(place));
         sort.rows_of(int(place));
     }
-    await_earlier_kernels();
     const int slot = checked_index(row < 0 ? -1 : entry, sort.slots, sort.fault);
     if (slot < 0)
         return;
