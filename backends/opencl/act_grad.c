@@ -15,7 +15,7 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
         &args->activation,
         sizeof args->activation};
     const moe_status status = find_owned_rows(launch, &args->offsets, call.units, &segments);
-    return status ? status : enqueue(launch, &call);
+    return status ? status : enqueue_teams(launch, &call, share_pieces(&args->da, true));
 }
 
 const moe_kernel opencl_act_grad = {"team.act_grad", sizeof(moe_act_grad_args), accepts, run};

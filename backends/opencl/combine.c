@@ -8,7 +8,7 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
                                &args->add, &args->out, &args->offsets, &args->row_count},
                               NULL,
                               0};
-    return enqueue(launch, &call);
+    return enqueue_teams(launch, &call, share_pieces(&args->out, false));
 }
 
 const moe_kernel opencl_combine = {"team.combine", sizeof(moe_combine_args), no_scratch, run};

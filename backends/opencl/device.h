@@ -7,16 +7,25 @@
 
 #include <pthread.h>
 
-/* The ways to compute a product. A device has `tiled` or `vector`, and perhaps `mma` as well. */
-typedef enum opencl_family { FAMILY_MMA, FAMILY_TILED, FAMILY_VECTOR, FAMILY_COUNT } opencl_family;
+/* The ways to compute a product. A device has `vector`, or else `tiled` and `skinny`, and then
+ * perhaps `mma` and `shifted` as well. */
+typedef enum opencl_family {
+    FAMILY_VECTOR,
+    FAMILY_TILED,
+    FAMILY_SKINNY,
+    FAMILY_MMA,
+    FAMILY_SHIFTED,
+    FAMILY_COUNT
+} opencl_family;
 
-enum { MAX_KERNELS = 24, MAX_KERNEL_NAME = 32 };
+enum { MAX_KERNELS = 32, MAX_KERNEL_NAME = 32 };
 
 /* One family's kernels. `tiled` and `vector` also hold those of all other operations. */
 typedef struct opencl_program {
-    int lanes;          /* work-items in a team; 0 if the device does not use this family */
-    int tile;           /* rows and columns in a tile of a product */
-    const char *tuning; /* a build option, or NULL */
+    int lanes;           /* LANES in kernels/team.cl; 0 if the device does not use this family */
+    int tile, tile_rows; /* columns and rows in a tile of a product */
+    int groups_per_core; /* about how many tiles a core works on at once */
+    const char *tuning;  /* a build option, or NULL */
     cl_program handle;
     cl_uint kernel_count;
     struct opencl_kernel {
@@ -40,8 +49,11 @@ typedef struct opencl_device {
     pthread_mutex_t polling;
 } opencl_device;
 
-/* The pieces of a row that a lane of gather loads before it stores any. */
-enum { IN_FLIGHT = 4 };
+enum {
+    IN_FLIGHT = 4,      /* the pieces of a row that a lane of gather loads before it stores any */
+    MOST_DIGITS = 1280, /* the counters that a work-group of plan has */
+    SLOT_WINDOW = 32    /* the slots among which route_grad looks for repeated ids at a time */
+};
 
 static inline cl_command_queue queue_of(const opencl_device *device, void *stream) {
     return stream ? stream : device->queue;
@@ -76,6 +88,7 @@ cl_program cache_load(const opencl_device *device, uint64_t key, const char *opt
 void cache_store(cl_program program, cl_device_id id, uint64_t key);
 
 /* The kernels' source for each family, embedded by the build. */
-extern const char opencl_mma_source[], opencl_tiled_source[], opencl_vector_source[];
+extern const char opencl_vector_source[], opencl_tiled_source[], opencl_skinny_source[],
+    opencl_mma_source[], opencl_shifted_source[];
 
 #endif

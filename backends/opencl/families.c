@@ -6,9 +6,11 @@
 #include <string.h>
 
 enum {
-    TEAM_LANES = 64,       /* a whole wavefront or two warps; 32 such teams fill an NVIDIA core */
+    GROUP_LANES = 64,      /* a whole wavefront or two warps; 32 such groups fill an NVIDIA core */
     VECTOR_TILE = 64,      /* its sums and panels take 32 KiB, a first-level cache */
     MMA_TILE = 128,        /* fixed by the layout of its warps */
+    SKINNY_TILE = 64,      /* fixed by the layout of its work-items */
+    SKINNY_ROWS = 4,       /* their sums and inputs take 64 registers */
     FIRST_MMA_VERSION = 8, /* the compute capability that brought bf16 and asynchronous copies */
     NVIDIA = 0x10de,       /* its PCI vendor id */
     KIB = 1024
@@ -19,7 +21,8 @@ static const struct tiling {
     int tile;
     size_t lanes;
     cl_ulong local_kib;
-} tilings[] = {{128, 256, 32}, {64, 64, 16}};
+    int groups_per_core;
+} tilings[] = {{128, 256, 32, 2}, {64, 64, 16, 4}};
 
 /* 0 on other vendors' devices. */
 static cl_uint compute_capability(cl_device_id id) {
@@ -42,6 +45,20 @@ static const struct tiling *best_tiling(cl_device_id id) {
     return NULL;
 }
 
+static void choose_for_gpu(opencl_device *device, const struct tiling *tiling, bool with_mma) {
+    const cl_uint nvidia = compute_capability(device->id);
+    opencl_program *programs = device->programs;
+    /* On NVIDIA's cores, this many registers leave room for two tiles at once. */
+    programs[FAMILY_TILED] =
+        (opencl_program){GROUP_LANES, tiling->tile, tiling->tile, tiling->groups_per_core,
+                         .tuning = nvidia ? "-cl-nv-maxrregcount=128" : NULL};
+    programs[FAMILY_SKINNY] =
+        (opencl_program){GROUP_LANES, SKINNY_TILE, SKINNY_ROWS, .groups_per_core = 6};
+    if (with_mma && nvidia >= FIRST_MMA_VERSION)
+        programs[FAMILY_MMA] = programs[FAMILY_SHIFTED] =
+            (opencl_program){GROUP_LANES, MMA_TILE, MMA_TILE, .groups_per_core = 2};
+}
+
 moe_status choose_families(opencl_device *device, moe_error *error) {
     const char *wanted = secure_getenv("MOE_OPENCL_FAMILY");
     const bool automatic = !wanted || !*wanted;
@@ -58,17 +75,10 @@ moe_status choose_families(opencl_device *device, moe_error *error) {
 
     cl_device_type type = 0;
     clGetDeviceInfo(device->id, CL_DEVICE_TYPE, sizeof type, &type, NULL);
-    if (wants_tiled || (automatic && tiling && (type & CL_DEVICE_TYPE_GPU))) {
-        /* On NVIDIA's cores, this many registers leave room for two tiles at once. */
-        const cl_uint nvidia = compute_capability(device->id);
-        device->programs[FAMILY_TILED] =
-            (opencl_program){.lanes = TEAM_LANES,
-                             .tile = tiling->tile,
-                             .tuning = nvidia ? "-cl-nv-maxrregcount=128" : NULL};
-        if (automatic && nvidia >= FIRST_MMA_VERSION)
-            device->programs[FAMILY_MMA] = (opencl_program){.lanes = TEAM_LANES, .tile = MMA_TILE};
-    } else {
-        device->programs[FAMILY_VECTOR] = (opencl_program){.lanes = 1, .tile = VECTOR_TILE};
-    }
+    if (wants_tiled || (automatic && tiling && (type & CL_DEVICE_TYPE_GPU)))
+        choose_for_gpu(device, tiling, automatic);
+    else
+        device->programs[FAMILY_VECTOR] =
+            (opencl_program){1, VECTOR_TILE, VECTOR_TILE, .groups_per_core = 1};
     return MOE_OK;
 }

@@ -2,8 +2,11 @@
 
 #include <string.h>
 
-/* Runs of units for each vector core: more than one, so that a slow run does not idle the rest. */
-enum { RUNS_PER_CORE = 8 };
+enum {
+    RUNS_PER_CORE =
+        8, /* on a vector core: more than one, so that a slow run does not idle the rest */
+    LANES_PER_CORE = 1024 /* that keep a GPU's core busy */
+};
 
 /* What open_tensor in kernels/tensor.cl takes apart. */
 static cl_long8 view_of(const moe_tensor *tensor) {
@@ -17,10 +20,11 @@ static cl_long8 view_of(const moe_tensor *tensor) {
                        last >= 1 ? tensor->stride[last - 1] * bytes : 0}};
 }
 
-static cl_int set_arguments(const opencl_device *device, cl_kernel kernel,
-                            const opencl_call *call) {
+static cl_int set_arguments(const opencl_device *device, cl_kernel kernel, const opencl_call *call,
+                            cl_int log2_team_lanes) {
     cl_uint at = 0;
     cl_int code = clSetKernelArg(kernel, at++, sizeof call->units, &call->units);
+    code = code ? code : clSetKernelArg(kernel, at++, sizeof log2_team_lanes, &log2_team_lanes);
     code = code ? code : clSetKernelArg(kernel, at++, sizeof(cl_mem), &device->faults);
     for (int i = 0; i < MAX_TENSORS && call->tensors[i]; i++) {
         const moe_tensor *tensor = call->tensors[i];
@@ -41,7 +45,21 @@ static const struct opencl_kernel *find_kernel(const opencl_program *program, co
     return NULL;
 }
 
-moe_status enqueue_from(opencl_family family, const moe_launch *launch, const opencl_call *call) {
+/* The base-2 logarithm of the lanes in a team. */
+static int fit_team(const opencl_device *device, int64_t group_lanes, int64_t units,
+                    opencl_share share) {
+    int log2_lanes = 0;
+    for (int64_t lanes = 1; lanes < share.things; lanes *= 2, log2_lanes++) {
+        const bool busy = lanes * share.per_lane < share.things;
+        const bool idle_cores = units * lanes < (int64_t)device->cores * LANES_PER_CORE;
+        if (lanes < group_lanes ? !busy && !idle_cores : share.reduces || !idle_cores)
+            break;
+    }
+    return log2_lanes;
+}
+
+static moe_status enqueue_shared(opencl_family family, const moe_launch *launch,
+                                 const opencl_call *call, opencl_share share) {
     opencl_device *device = launch->device;
     const struct opencl_kernel *kernel = find_kernel(&device->programs[family], call->kernel);
     if (!kernel)
@@ -49,17 +67,27 @@ moe_status enqueue_from(opencl_family family, const moe_launch *launch, const op
     const moe_status status = launch->stream ? check_queue(launch->stream, launch->error) : MOE_OK;
     if (status != MOE_OK || call->units == 0)
         return status;
-    const int64_t runs = (int64_t)device->cores * RUNS_PER_CORE;
-    const int64_t teams = family == FAMILY_VECTOR && call->units > runs ? runs : call->units;
-    const size_t items = teams * kernel->lanes;
+    const int64_t lanes = (int64_t)kernel->lanes;
+    const int log2_team_lanes = fit_team(device, lanes, call->units, share);
+    const size_t items = family == FAMILY_VECTOR
+                             ? smaller(call->units, (int64_t)device->cores * RUNS_PER_CORE)
+                             : ceil_div(call->units << log2_team_lanes, lanes) * lanes;
 
     pthread_mutex_lock(&device->launching);
-    cl_int code = set_arguments(device, kernel->handle, call);
+    cl_int code = set_arguments(device, kernel->handle, call, log2_team_lanes);
     if (code == CL_SUCCESS)
         code = clEnqueueNDRangeKernel(queue_of(device, launch->stream), kernel->handle, 1, NULL,
                                       &items, &kernel->lanes, 0, NULL, NULL);
     pthread_mutex_unlock(&device->launching);
     return check(code, call->kernel, launch->error);
+}
+
+moe_status enqueue_from(opencl_family family, const moe_launch *launch, const opencl_call *call) {
+    return enqueue_shared(family, launch, call, WHOLE_GROUP);
+}
+
+moe_status enqueue_teams(const moe_launch *launch, const opencl_call *call, opencl_share share) {
+    return enqueue_shared(main_family(launch->device), launch, call, share);
 }
 
 moe_status enqueue(const moe_launch *launch, const opencl_call *call) {

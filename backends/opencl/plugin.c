@@ -198,8 +198,6 @@ static void destroy_event(void *device, void *event) {
 }
 
 #define SLOT(...) ((const moe_kernel *const[]){__VA_ARGS__, NULL})
-#define PRODUCT_SLOT(kernels)                                                                      \
-    SLOT(&(kernels)[FAMILY_MMA], &(kernels)[FAMILY_TILED], &(kernels)[FAMILY_VECTOR])
 
 static const moe_slot vtable[] = {
     [MOE_OP_ROUTE] = SLOT(&opencl_route),
@@ -210,8 +208,8 @@ static const moe_slot vtable[] = {
     [MOE_OP_GATHER] = SLOT(&opencl_gather),
     [MOE_OP_COMBINE] = SLOT(&opencl_combine),
     [MOE_OP_COMBINE_WGRAD] = SLOT(&opencl_combine_wgrad),
-    [MOE_OP_MATMUL] = PRODUCT_SLOT(opencl_matmul),
-    [MOE_OP_MATMUL_WGRAD] = PRODUCT_SLOT(opencl_matmul_wgrad),
+    [MOE_OP_MATMUL] = opencl_matmul,
+    [MOE_OP_MATMUL_WGRAD] = opencl_matmul_wgrad,
     [MOE_OP_ACT] = SLOT(&opencl_act),
     [MOE_OP_ACT_GRAD] = SLOT(&opencl_act_grad),
 };

@@ -1,7 +1,7 @@
 #include "launch.h"
 
 typedef struct route_scratch {
-    moe_tensor keys, group_keys;
+    moe_tensor keys, group_keys, kept_groups;
     moe_mem end;
 } route_scratch;
 
@@ -11,8 +11,10 @@ static route_scratch divide_scratch(const moe_route_args *args, moe_mem start) {
     route_scratch scratch = {.end = start};
     if (!routing->replay && (moe_present(&args->bias) || routing->groups > 1))
         scratch.keys = take_scratch(&scratch.end, MOE_F32, tokens, args->logits.shape[1]);
-    if (!routing->replay && routing->keep_groups < routing->groups)
+    if (!routing->replay && routing->keep_groups < routing->groups) {
         scratch.group_keys = take_scratch(&scratch.end, MOE_F32, tokens, routing->groups);
+        scratch.kept_groups = take_scratch(&scratch.end, MOE_I32, tokens, routing->keep_groups);
+    }
     return scratch;
 }
 
@@ -27,10 +29,11 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
     const opencl_call call = {"route",
                               args->logits.shape[0],
                               {&args->logits, &args->bias, &scratch.keys, &scratch.group_keys,
-                               &args->ids, &args->weights, &args->slot_numbers},
+                               &scratch.kept_groups, &args->ids, &args->weights,
+                               &args->slot_numbers},
                               &args->routing,
                               sizeof args->routing};
-    return enqueue(launch, &call);
+    return enqueue_teams(launch, &call, share_experts(&args->logits));
 }
 
 const moe_kernel opencl_route = {"team.route", sizeof(moe_route_args), accepts, run};

@@ -40,15 +40,17 @@ if(OCLGRIND)
   add_simulated_test(npu 1 1 --build-options -Ucl_khr_fp64)
 endif()
 
-# Only NVIDIA's driver runs the mma family, but clang can compile it.
+# Only NVIDIA's driver runs the families for tensor cores, but clang can compile them.
 find_program(CLANG NAMES clang clang-15 clang-14)
 if(CLANG)
-  get_property(sources GLOBAL PROPERTY MOE_OPENCL_mma_SOURCES)
-  list(TRANSFORM sources PREPEND --include=)
-  add_test(NAME opencl.mma_compiles COMMAND ${CLANG} -x cl -cl-std=CL1.2 -target nvptx64-nvidia-nvcl
-    -cl-no-stdinc --include=opencl-c.h -Werror -O1 -DLANES=64 -DTILE=128
-    ${sources} -S -o - /dev/null)
-  set_tests_properties(opencl.mma_compiles PROPERTIES PASS_REGULAR_EXPRESSION "mma[.]sync")
+  foreach(family mma shifted)
+    get_property(sources GLOBAL PROPERTY MOE_OPENCL_${family}_SOURCES)
+    list(TRANSFORM sources PREPEND --include=)
+    add_test(NAME opencl.${family}_compiles COMMAND ${CLANG} -x cl -cl-std=CL1.2
+      -target nvptx64-nvidia-nvcl -cl-no-stdinc --include=opencl-c.h -Werror -O1
+      -DLANES=64 -DTILE=128 -DTILE_ROWS=128 ${sources} -S -o - /dev/null)
+    set_tests_properties(opencl.${family}_compiles PROPERTIES PASS_REGULAR_EXPRESSION "mma[.]sync")
+  endforeach()
 endif()
 
 find_package(CLBlast CONFIG QUIET)

@@ -61,7 +61,7 @@ START_TEST(another_driver_or_family_builds_again) {
     driver.version = "a later one";
     ck_assert_int_eq(sources_built_by_opening(), 1);
     setenv("MOE_OPENCL_FAMILY", "tiled", 1);
-    ck_assert_int_eq(sources_built_by_opening(), 1);
+    ck_assert_int_eq(sources_built_by_opening(), 2); /* skinny comes with it */
 }
 
 START_TEST(a_damaged_file_is_replaced) {

@@ -33,6 +33,15 @@ MOE_API cl_int clGetDeviceInfo(cl_device_id id, cl_device_info name, size_t room
     return code;
 }
 
+MOE_API cl_int clGetKernelWorkGroupInfo(cl_kernel kernel, cl_device_id id,
+                                        cl_kernel_work_group_info name, size_t room, void *value,
+                                        size_t *bytes) {
+    const cl_int code = REAL(clGetKernelWorkGroupInfo)(kernel, id, name, room, value, bytes);
+    if (name == CL_KERNEL_WORK_GROUP_SIZE && driver.kernel_work_group_size)
+        *(size_t *)value = driver.kernel_work_group_size;
+    return code;
+}
+
 MOE_API cl_program clCreateProgramWithSource(cl_context context, cl_uint count,
                                              const char **sources, const size_t *lengths,
                                              cl_int *code) {

@@ -10,7 +10,7 @@
 /* Zero leaves the driver as it is. */
 typedef struct disguise {
     cl_device_type type;
-    size_t work_group_size;
+    size_t work_group_size, kernel_work_group_size;
     cl_ulong local_bytes;
     const char *version;
     bool no_devices;

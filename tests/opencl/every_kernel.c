@@ -80,6 +80,24 @@ START_TEST(routing_and_its_gradient) {
                                           .dlogits = like(route.logits, MOE_F16)}});
 }
 
+START_TEST(ids_that_repeat_across_windows) {
+    compare((moe_any_args){.route_grad = {OP(ROUTE_GRAD),
+                                          {.top_k = 35},
+                                          random_matrix(MOE_F32, 3, 36),
+                                          randomize_ints(matrix(MOE_I32, 3, 35), -1, 5),
+                                          .dweights = random_matrix(MOE_F32, 3, 35),
+                                          .dlogits = matrix(MOE_F32, 3, 36)}});
+}
+
+/* Keys of two digits, and a scan of several parts. */
+START_TEST(a_plan_of_many_experts) {
+    enum { EXPERTS = 2100 };
+    const moe_tensor ids = randomize_ints(matrix(MOE_I32, 40, 2), -1, EXPERTS);
+    compare((moe_any_args){
+        .plan = {OP(PLAN), .align = 2, .ids = ids,
+                 .maps = new_maps(ids, 40, EXPERTS, moe_plan_rows(80, EXPERTS, 2, 0))}});
+}
+
 START_TEST(plans) {
     const moe_tensor ids = randomize_ints(matrix(MOE_I32, 135, 2), -1, 3);
     compare((moe_any_args){.plan = {OP(PLAN), .align = 4, .ids = ids,
@@ -145,6 +163,19 @@ START_TEST(products) {
                                             .dbias = product.bias}});
 }
 
+/* Long sums with small outputs are cut into parts. The first also has few enough rows for skinny.
+ */
+START_TEST(sums_in_parts) {
+    enum { LONG = 515 };
+    const moe_tensor x = random_matrix(MOE_BF16, 3, LONG);
+    const moe_tensor w =
+        _i ? moe_transposed(random_matrix(MOE_BF16, LONG, 5)) : random_matrix(MOE_BF16, 5, LONG);
+    compare((moe_any_args){.matmul = {OP(MATMUL), .x = x, .w = w, .out = matrix(MOE_BF16, 3, 5)}});
+    compare((moe_any_args){.matmul_wgrad = {OP(MATMUL_WGRAD), .accumulate = _i,
+                                            .g = random_matrix(MOE_BF16, LONG, 3),
+                                            .dbias = randomize(vector(MOE_BF16, 3), 1)}});
+}
+
 int main(void) {
     setenv("MOE_BACKEND", "cpu", 1);
     if (moe_open("opencl", NULL, &opencl) != MOE_OK) {
@@ -154,10 +185,13 @@ int main(void) {
     printf("Comparing opencl on %s\n", moe_describe(opencl).name);
     Suite *suite = suite_create("every kernel");
     add_test(suite, routing_and_its_gradient);
+    add_test(suite, ids_that_repeat_across_windows);
+    add_test(suite, a_plan_of_many_experts);
     add_test(suite, plans);
     add_test(suite, ragged_rows_there_and_back);
     add_loop(suite, activation_and_its_gradient, MOE_GATE_NONE + 1);
     add_loop(suite, products, 2);
+    add_loop(suite, sums_in_parts, 2);
     const int status = run_suites((Suite *const[]){suite, NULL});
     moe_close(opencl);
     return status;

@@ -40,6 +40,13 @@ START_TEST(a_family_beyond_the_limits_is_refused) {
     expect_refusal("opencl", NULL, MOE_UNAVAILABLE, "needs work-groups of 64");
 }
 
+START_TEST(a_kernel_that_outgrows_its_work_group_is_named) {
+    driver.source = "kernel __attribute__((reqd_work_group_size(64, 1, 1))) void greedy(void) {}";
+    driver.kernel_work_group_size = 32;
+    expect_refusal("opencl", NULL, MOE_UNAVAILABLE,
+                   "greedy needs work-groups of 64, but the driver allows it only 32");
+}
+
 static const struct {
     cl_device_type type;
     size_t work_group_size, local_kib;
@@ -72,6 +79,7 @@ TCase *opening_tests(void) {
     tcase_add_test(tests, a_failed_build_shows_the_compilers_log);
     tcase_add_test(tests, an_unknown_family_is_refused);
     tcase_add_test(tests, a_family_beyond_the_limits_is_refused);
+    tcase_add_test(tests, a_kernel_that_outgrows_its_work_group_is_named);
     tcase_add_loop_test(tests, type_and_limits_choose_the_family, 0,
                         sizeof devices / sizeof *devices);
     return tests;

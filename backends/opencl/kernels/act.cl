@@ -4,9 +4,10 @@ KERNEL(LANES) act(LAUNCH, TENSOR(h), TENSOR(segments), TENSOR(a), Activation act
     OPEN(h);
     OPEN(segments);
     OPEN(a);
-    EACH_UNIT(row) {
+    TEAM(team);
+    EACH_TEAM_UNIT(team, row) {
         if (owned(segments, row))
-            EACH_PIECE(column, a) {
+            EACH_PIECE(team, column, a) {
                 store_piece(a, row, column, activate(activation, h, row, column).value);
             }
     }

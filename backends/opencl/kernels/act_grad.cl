@@ -23,11 +23,11 @@ act_grad(LAUNCH, TENSOR(h), TENSOR(da), TENSOR(scale), TENSOR(segments), TENSOR(
     OPEN(scaled_a);
     OPEN(dscale);
     TEAM(team);
-    EACH_UNIT(row) {
+    EACH_TEAM_UNIT(team, row) {
         float8 products = 0;
         if (owned(segments, row)) {
             const float factor = factor_at(scale, row);
-            EACH_PIECE(column, da) {
+            EACH_PIECE(team, column, da) {
                 const Bits gradient_bits = fetch(da, row, column);
                 const Activated a = activate(activation, h, row, column);
                 const float8 gradient = widen(gradient_bits, da.type);
@@ -39,7 +39,7 @@ act_grad(LAUNCH, TENSOR(h), TENSOR(da), TENSOR(scale), TENSOR(segments), TENSOR(
             }
         }
         const float total = team_sum(team, sum_of(products));
-        if (LANE == 0 && present(dscale))
+        if (team.lane == 0 && present(dscale))
             floats(dscale, 0)[row] = total;
     }
 }

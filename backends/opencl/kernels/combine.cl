@@ -10,12 +10,13 @@ combine(LAUNCH, TENSOR(src), TENSOR(row_of_slot), TENSOR(slot_offsets), TENSOR(w
     OPEN(add);
     OPEN(out);
     OPEN(offsets);
-    const Span bounds = bounded_rows(offsets, src.rows);
     OPEN(row_count);
+    TEAM(team);
+    const Span bounds = bounded_rows(offsets, src.rows);
     const int last_row = last_counted_row(row_count);
-    EACH_UNIT(token) {
+    EACH_TEAM_UNIT(team, token) {
         const Span slots = token_slots(row_of_slot, slot_offsets, token);
-        EACH_PIECE(column, out) {
+        EACH_PIECE(team, column, out) {
             float8 sum = present(add) ? load_piece(add, token, column) : 0;
             for (long first = slots.begin; first < slots.end; first += 4) {
                 int rows[4];

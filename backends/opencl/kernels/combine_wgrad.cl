@@ -1,8 +1,8 @@
 /* dweights[s] = dot(the slot's row of src, its token's row of dout); a unit is a token. */
 
-INLINE float4 four_dots(Tensor src, const int rows[4], Tensor dout, int token) {
+INLINE float4 four_dots(Team team, Tensor src, const int rows[4], Tensor dout, int token) {
     float dots[4] = {0, 0, 0, 0};
-    EACH_PIECE(column, dout) {
+    EACH_PIECE(team, column, dout) {
         Bits bits[4];
 #pragma unroll
         for (int i = 0; i < 4; i++)
@@ -21,7 +21,8 @@ INLINE void zero_slots(Tensor dweights, int begin, int end) {
         floats(dweights, 0)[slot] = 0;
 }
 
-/* One more unit zeroes the slots before the first token's and after the last one's. */
+/* With slot_offsets, one more unit zeroes the slots before the first token's and after the last
+ * one's. */
 KERNEL(LANES)
 combine_wgrad(LAUNCH, TENSOR(src), TENSOR(row_of_slot), TENSOR(slot_offsets), TENSOR(dout),
               TENSOR(dweights)) {
@@ -33,20 +34,21 @@ combine_wgrad(LAUNCH, TENSOR(src), TENSOR(row_of_slot), TENSOR(slot_offsets), TE
     TEAM(team);
     const int slot_count = elements(dweights);
     const Span bounds = {0, src.rows};
-    EACH_UNIT(token) {
+    EACH_TEAM_UNIT(team, token) {
         Span slots = {0, 0};
         if (token < dout.rows) {
             slots = token_slots(row_of_slot, slot_offsets, token);
-        } else if (present(slot_offsets)) {
+        } else {
             zero_slots(dweights, 0, clamped(slot_offsets, 0, 0, slot_count));
             zero_slots(dweights, clamped(slot_offsets, dout.rows, 0, slot_count), slot_count);
         }
         for (long first = slots.begin; first < slots.end; first += 4) {
             int rows[4];
             lookup_rows(row_of_slot, first, slots, bounds, INT_MAX, rows);
-            const float4 dots = team_sum4(team, four_dots(src, rows, dout, token));
-            for (int i = LANE; i < 4 && first + i < slots.end; i += LANES)
+            const float4 dots = team_sum4(team, four_dots(team, src, rows, dout, token));
+            EACH_IN(team, i, min(slots.end - first, 4L)) {
                 floats(dweights, 0)[first + i] = ((const float *)&dots)[i];
+            }
         }
     }
 }

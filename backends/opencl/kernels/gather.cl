@@ -8,7 +8,8 @@ typedef struct {
 
 #define GATHER_PARAMETERS                                                                          \
     LAUNCH, TENSOR(src), TENSOR(index), TENSOR(weights), TENSOR(slot_of_row), TENSOR(row_of_slot), \
-        TENSOR(slot_offsets), TENSOR(out), TENSOR(offsets), TENSOR(row_count), Gathering gathering
+        TENSOR(slot_offsets), TENSOR(out), TENSOR(offsets), TENSOR(row_count), TENSOR(writers),    \
+        Gathering gathering
 #define OPEN_GATHER                                                                                \
     OPEN(src);                                                                                     \
     OPEN(index);                                                                                   \
@@ -19,6 +20,8 @@ typedef struct {
     OPEN(out);                                                                                     \
     OPEN(offsets);                                                                                 \
     OPEN(row_count);                                                                               \
+    OPEN(writers);                                                                                 \
+    TEAM(team);                                                                                    \
     const int end_row = min(out.rows - 1, last_counted_row(row_count)) + 1;                        \
     const Origins origins = {index,                                                                \
                              weights,                                                              \
@@ -53,9 +56,9 @@ INLINE void put_weighted(Tensor out, int row, long column, Bits bits, Tensor wei
         present(weights) ? narrow(widen(bits, out.type) * weight, out.type) : bits);
 }
 
-INLINE void copy_row(Tensor src, Origins origins, Tensor out, int row) {
+INLINE void copy_row(Team team, Tensor src, Origins origins, Tensor out, int row) {
     const Origin from = origin_of(origins, row);
-    EACH_PIECE(column, out) {
+    EACH_PIECE(team, column, out) {
         put_weighted(out, row, column, fetch(src, from.token, column), origins.weights,
                      from.weight);
     }
@@ -68,7 +71,7 @@ KERNEL(LANES) gather_rows(GATHER_PARAMETERS) {
     OPEN_GATHER;
     EACH_UNIT(row) {
         if (row < end_row)
-            copy_row(src, origins, out, row);
+            copy_row(team, src, origins, out, row);
     }
 }
 
@@ -106,18 +109,19 @@ KERNEL(LANES) gather_rows(GATHER_PARAMETERS) {
 /* A unit is a row. */
 KERNEL(LANES) gather_bytes(GATHER_PARAMETERS) {
     OPEN_GATHER;
-    EACH_UNIT(row) {
+    EACH_TEAM_UNIT(team, row) {
         if (row >= end_row)
             continue;
         const int token = origin_of(origins, row).token;
-        for (long i = LANE; i < out.columns; i += LANES)
+        for (long i = team.lane; i < out.columns; i += team.lanes)
             out.data[row * out.row_stride + i] =
                 token < 0 ? 0 : src.data[token * src.row_stride + i];
     }
 }
 
-/* A unit reads one token and writes the rows that both maps give it. gather_missed follows, for the
- * other rows, so the result is that of the index even if row_of_slot is not its inverse. */
+/* A unit reads one token and writes the rows that both maps give it, noting the slot of each in
+ * `writers`. gather_missed follows, for the other rows, so the result is that of the index even if
+ * row_of_slot is not its inverse. */
 KERNEL(LANES) gather_tokens(GATHER_PARAMETERS) {
     OPEN_GATHER;
     EACH_UNIT(token) {
@@ -135,6 +139,8 @@ KERNEL(LANES) gather_tokens(GATHER_PARAMETERS) {
                 const Origin from = origin_of(origins, row);
                 if (from.token != token)
                     continue;
+                if (column == 0)
+                    ints(writers, 0)[row] = slot;
 #pragma unroll
                 for (int i = 0; i < IN_FLIGHT; i++)
                     put_weighted(out, row, column + i * LANES * PIECE, bits[i], weights,
@@ -144,24 +150,25 @@ KERNEL(LANES) gather_tokens(GATHER_PARAMETERS) {
     }
 }
 
-INLINE bool inverse_reaches(Tensor row_of_slot, Tensor slot_offsets, int token, int row) {
-    const Span slots = token_slots(row_of_slot, slot_offsets, token);
-    bool reached = false;
-    for (int slot = slots.begin; slot < slots.end; slot++)
-        reached |= peek(row_of_slot, slot) == row;
-    return reached;
+/* A row that no token wrote has anything for its writer, but never a slot that leads to it. */
+INLINE bool inverse_reaches(Tensor row_of_slot, Tensor slot_offsets, Tensor writers, int token,
+                            int row) {
+    const int slot = ints(writers, 0)[row];
+    return within(token_slots(row_of_slot, slot_offsets, token), slot) &&
+           peek(row_of_slot, slot) == row;
 }
 
-/* A unit is LANES rows. Each lane looks up one, and the team writes those that no token did. */
+/* A unit is LANES rows. Each lane looks up one, and the work-group writes those that no token did.
+ */
 KERNEL(LANES) gather_missed(GATHER_PARAMETERS) {
     OPEN_GATHER;
-    TEAM(team);
     EACH_UNIT(unit) {
         const long own = unit * LANES + LANE;
         const int token = own < end_row ? origin_of(origins, own).token : -1;
         const bool missed =
-            own < end_row && (token < 0 || !inverse_reaches(row_of_slot, slot_offsets, token, own));
+            own < end_row &&
+            (token < 0 || !inverse_reaches(row_of_slot, slot_offsets, writers, token, own));
         for (ulong lanes = team_any(team, (ulong)missed << LANE); lanes; lanes &= lanes - 1)
-            copy_row(src, origins, out, unit * LANES + popcount(~lanes & (lanes - 1)));
+            copy_row(team, src, origins, out, unit * LANES + popcount(~lanes & (lanes - 1)));
     }
 }

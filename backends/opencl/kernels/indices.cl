@@ -106,6 +106,8 @@ INLINE int count_below(Tensor ascending, int bound) {
  * experts, the unowned rows after them, and the end. These are its two rows. */
 enum { FIRST_ROW, FIRST_TILE };
 
+INLINE int expert_count(Tensor segments) { return segments.columns - 3; }
+
 INLINE Span expert_rows(Tensor segments, int expert) {
     const global int *first = ints(segments, FIRST_ROW) + expert + 1;
     const Span rows = {first[0], first[1]};

@@ -1,5 +1,6 @@
-/* out[r] = w[e] x[r] + bias[e]. A unit is a tile of one segment's rows. There are enough units for
- * any routing, and the spare ones do nothing. Unowned rows are a product of depth 0. */
+/* out[r] = w[e] x[r] + bias[e]. A unit is one part of a tile of one segment's rows. There are
+ * enough units for any routing, and the spare ones do nothing. Unowned rows are a product of depth
+ * 0. */
 
 INLINE Product matmul_tile(Tensor x, Tensor index, Tensor segments, Tensor w, bool w_deep,
                            Tensor bias, Tensor out, int row_tile, int column) {
@@ -8,7 +9,7 @@ INLINE Product matmul_tile(Tensor x, Tensor index, Tensor segments, Tensor w, bo
     const int expert = segment - 1;
     const bool has_expert = expert >= 0 && expert < w.matrices;
     const Span rows = expert_rows(segments, expert);
-    const int row = rows.begin + (row_tile - first_tiles[segment]) * TILE;
+    const int row = rows.begin + (row_tile - first_tiles[segment]) * TILE_ROWS;
 
     Tensor in_order = index;
     in_order.type = NONE;
@@ -37,13 +38,15 @@ INLINE Product matmul_tile(Tensor x, Tensor index, Tensor segments, Tensor w, bo
         OPEN(bias);                                                                                \
         OPEN(out);                                                                                 \
         STAGE(stage);                                                                              \
-        const int column_tiles = ceil_div(out.columns, TILE);                                      \
+        const int parts = out.matrices, row_units = ceil_div(out.columns, TILE) * parts;           \
         EACH_UNIT(unit) {                                                                          \
-            if (unit / column_tiles >= ints(segments, FIRST_TILE)[segments.columns - 1])           \
+            const int row_tile = unit / row_units, within_row = unit % row_units;                  \
+            if (row_tile >= ints(segments, FIRST_TILE)[segments.columns - 1])                      \
                 return;                                                                            \
-            multiply(matmul_tile(x, index, segments, w, w_deep, bias, out, unit / column_tiles,    \
-                                 unit % column_tiles * TILE),                                      \
-                     true, w_deep, stage);                                                         \
+            const int part = within_row % parts, column = within_row / parts * TILE;               \
+            const Product tile = matmul_tile(x, index, segments, w, w_deep, bias,                  \
+                                             matrix_of(out, part), row_tile, column);              \
+            multiply(cut_product(tile, true, w_deep, part, parts), true, w_deep, stage);           \
         }                                                                                          \
     }
 

@@ -1,7 +1,7 @@
 /* A tile of 128 by 128 on NVIDIA's tensor cores. Each of four warps sums 64 by 64 outputs. Operands
  * are copied to local memory as they lie, DEPTH values of k at a time, into a ring of STAGES pairs
- * of panels; a wide operand is transposed as it is read from there. Rows are whole aligned pieces.
- */
+ * of panels; a wide operand is transposed as it is read from there. The copies of a are under way
+ * during the first half of a step's arithmetic, and those of b during the second. */
 
 #define PRODUCT_LANES 128
 #define DEPTH 32
@@ -22,6 +22,7 @@ INLINE uint panel_offset(bool deep, uint row, uint piece) {
 typedef struct {
     const global ushort *rows[4]; /* of a deep operand; null for zeros */
     int next_sources[2];          /* of a wide one */
+    Copy copies[4];
 } Loader;
 
 INLINE const global ushort *piece_of(Operand operand, uint source, uint piece) {
@@ -44,13 +45,14 @@ INLINE void start_loader(Loader *loader, Operand operand, bool deep) {
     }
 }
 
-INLINE void copy_panel(Loader *loader, Operand operand, bool deep, uint k, uint panel) {
+INLINE void begin_panel(Loader *loader, Operand operand, bool deep, uint k, uint panel) {
     const uint lane = LANE, columns = operand.matrix.columns;
     if (deep) {
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            copy_async(panel + panel_offset(true, lane / 4 + 32 * i, lane % 4), loader->rows[i] + k,
-                       loader->rows[i] && k + lane % 4 * PIECE < columns);
+            loader->copies[i] = begin_copy(panel + panel_offset(true, lane / 4 + 32 * i, lane % 4),
+                                           loader->rows[i] + k,
+                                           loader->rows[i] ? columns - k - lane % 4 * PIECE : 0);
         return;
     }
 #pragma unroll
@@ -61,10 +63,17 @@ INLINE void copy_panel(Loader *loader, Operand operand, bool deep, uint k, uint 
 #pragma unroll
         for (int line = 0; line < 2; line++) {
             const uint piece = lane % 8 + 8 * line;
-            copy_async(panel + panel_offset(false, row, piece), piece_of(operand, source, piece),
-                       source >= 0 && piece * PIECE < columns);
+            loader->copies[2 * i + line] = begin_copy(panel + panel_offset(false, row, piece),
+                                                      piece_of(operand, source, piece),
+                                                      source >= 0 ? columns - piece * PIECE : 0);
         }
     }
+}
+
+INLINE void end_panel(const Loader *loader) {
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        end_copy(loader->copies[i]);
 }
 
 /* Loads 16 by 16 elements from (m, k) on. The instruction wants the four quarters of a with m
@@ -78,18 +87,11 @@ INLINE void load_fragment(uint fragment[4], uint panel, bool deep, bool k_first,
     load_matrices(fragment, panel + offset, !deep);
 }
 
-/* A warp has 16 rows in each band of 32, and half of the columns. */
-#define BAND_ROWS 32
+/* A warp has 16 rows of every 32, and half of the columns. */
 INLINE uint warp_row(void) { return LANE / 32 % 2 * 16; }
 INLINE uint warp_column(void) { return LANE / 64 % 2 * 64; }
 
-INLINE void sweep(int type, uint pair, bool a_deep, bool b_deep, uint k, float sums[4][8][4]) {
-    uint a[4][4], b[4][4];
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        load_fragment(a[i], pair, a_deep, false, warp_row() + BAND_ROWS * i, k);
-        load_fragment(b[i], pair + PANEL_BYTES, b_deep, true, warp_column() + 16 * i, k);
-    }
+INLINE void multiply_fragments(int type, uint a[4][4], uint b[4][4], float sums[4][8][4]) {
 #pragma unroll
     for (int i = 0; i < 4; i++)
 #pragma unroll
@@ -97,16 +99,31 @@ INLINE void sweep(int type, uint pair, bool a_deep, bool b_deep, uint k, float s
             multiply_add(type, sums[i][j], a[i], b[j / 2] + j % 2 * 2);
 }
 
-INLINE void main_loop(int type, Product product, bool a_deep, bool b_deep, uint ring,
-                      float sums[4][8][4]) {
+INLINE void sweep(int type, uint pair, bool a_deep, bool b_deep, uint k, float sums[4][8][4]) {
+    uint a[4][4], b[4][4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        load_fragment(a[i], pair, a_deep, false, warp_row() + 32 * i, k);
+        load_fragment(b[i], pair + PANEL_BYTES, b_deep, true, warp_column() + 16 * i, k);
+    }
+    if (type == BF16)
+        multiply_fragments(BF16, a, b, sums);
+    else
+        multiply_fragments(F16, a, b, sums);
+}
+
+INLINE void main_loop(Product product, bool a_deep, bool b_deep, uint ring, float sums[4][8][4]) {
+    const int type = product.a.matrix.type;
     Loader a, b;
     start_loader(&a, product.a, a_deep);
     start_loader(&b, product.b, b_deep);
-#pragma unroll
+#pragma unroll 1
     for (int stage = 0; stage < STAGES - 1; stage++) {
-        copy_panel(&a, product.a, a_deep, stage * DEPTH, ring + 2 * stage * PANEL_BYTES);
-        copy_panel(&b, product.b, b_deep, stage * DEPTH, ring + (2 * stage + 1) * PANEL_BYTES);
+        begin_panel(&a, product.a, a_deep, stage * DEPTH, ring + 2 * stage * PANEL_BYTES);
+        begin_panel(&b, product.b, b_deep, stage * DEPTH, ring + (2 * stage + 1) * PANEL_BYTES);
         commit_copies();
+        end_panel(&a);
+        end_panel(&b);
     }
     const uint last = ring + (STAGES - 1) * 2 * PANEL_BYTES;
     uint pair = ring, vacant = last;
@@ -114,11 +131,13 @@ INLINE void main_loop(int type, Product product, bool a_deep, bool b_deep, uint 
     for (uint k = 0; k < product.depth; k += DEPTH) {
         await_copies(STAGES - 2);
         barrier(CLK_LOCAL_MEM_FENCE);
-        copy_panel(&a, product.a, a_deep, k + (STAGES - 1) * DEPTH, vacant);
-        copy_panel(&b, product.b, b_deep, k + (STAGES - 1) * DEPTH, vacant + PANEL_BYTES);
-        commit_copies();
+        begin_panel(&a, product.a, a_deep, k + (STAGES - 1) * DEPTH, vacant);
         sweep(type, pair, a_deep, b_deep, 0, sums);
+        end_panel(&a);
+        begin_panel(&b, product.b, b_deep, k + (STAGES - 1) * DEPTH, vacant + PANEL_BYTES);
+        commit_copies();
         sweep(type, pair, a_deep, b_deep, 16, sums);
+        end_panel(&b);
         vacant = pair;
         pair = pair == last ? ring : pair + 2 * PANEL_BYTES;
     }
@@ -126,26 +145,35 @@ INLINE void main_loop(int type, Product product, bool a_deep, bool b_deep, uint 
     barrier(CLK_LOCAL_MEM_FENCE);
 }
 
+#define BAND_ROWS (TILE / 2)
+#define BAND_PITCH (TILE + 8) /* puts the rows of a fragment in different banks */
+
+INLINE void stage_band(float sums[2][8][4], local float *band) {
+    local float *corner =
+        band + (warp_row() + LANE / 4 % 8) * BAND_PITCH + warp_column() + LANE % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+#pragma unroll
+        for (int j = 0; j < 8; j++) {
+            local float *at = corner + 32 * i * BAND_PITCH + 8 * j;
+            *(local float2 *)at = (float2)(sums[i][j][0], sums[i][j][1]);
+            *(local float2 *)(at + 8 * BAND_PITCH) = (float2)(sums[i][j][2], sums[i][j][3]);
+        }
+}
+
 INLINE void multiply(Product product, bool a_deep, bool b_deep, local uint4 *stage) {
     float sums[4][8][4];
 #pragma unroll
     for (int i = 0; i < 4 * 8 * 4; i++)
         sums[i / 32][i / 4 % 8][i % 4] = 0;
-    if (product.a.matrix.type == BF16)
-        main_loop(BF16, product, a_deep, b_deep, shared_address(stage), sums);
-    else
-        main_loop(F16, product, a_deep, b_deep, shared_address(stage), sums);
+    main_loop(product, a_deep, b_deep, shared_address(stage), sums);
 
-    const int pitch = TILE + 8; /* puts the rows of a fragment in different banks */
     local float *band = (local float *)stage;
-    local float *corner = band + (warp_row() + LANE / 4 % 8) * pitch + warp_column() + LANE % 4 * 2;
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-#pragma unroll
-        for (int j = 0; j < 8; j++) {
-            *(local float2 *)(corner + 8 * j) = (float2)(sums[i][j][0], sums[i][j][1]);
-            *(local float2 *)(corner + 8 * j + 8 * pitch) = (float2)(sums[i][j][2], sums[i][j][3]);
-        }
-        finish_band(product, BAND_ROWS * i, BAND_ROWS, band, pitch);
+    stage_band(sums, band);
+#pragma unroll 1
+    for (int first = 0; first < min(product.out.rows, TILE); first += BAND_ROWS) {
+        if (first > 0)
+            stage_band(sums + 2, band);
+        finish_band(product, first, BAND_ROWS, band, BAND_PITCH);
     }
 }

@@ -1,14 +1,23 @@
-/* A stable counting sort of slots by local expert, without atomics. Slots are cut into batches, and
- * tally[batch][expert] goes from a batch's own count to the count in all earlier batches. */
+/* A stable radix sort of slots by key, without atomics. A key is a local expert; or, for a slot
+ * that is kept without one, L + its id; or the last of all, for a slot that gets no row. It is one
+ * digit, unless there are more than MOST_DIGITS keys. Slots are cut into batches, and the scan of
+ * tally[digit][batch] says where each batch's slots of each digit go. */
 
 typedef struct {
-    int align, capacity;
+    int align, capacity, top_k;
+    int experts; /* L */
+    int last_key;
+    int digit_shift;
     int batch_slots; /* a multiple of LANES */
-    int experts;     /* L; the tally goes on with one for each id, if unrouted slots are kept */
 } Layout;
 
-/* The rows of `places`, which has a column for each slot. */
-enum { EXPERT_OF_SLOT, PLACE_IN_BATCH };
+/* The rows of `places`, which lists the slots in the order that a pass meets them. `sorted` has the
+ * first two, in the order that it leaves them, and is absent if one pass is enough. */
+enum { KEY, SLOT, PLACE_IN_BATCH };
+
+INLINE int digit_of(Layout layout, Tensor tally, int key) {
+    return (key >> layout.digit_shift) % tally.rows;
+}
 
 INLINE int expert_of_slot(Tensor ids, Tensor tokens, Tensor expert_map, int token_count,
                           int experts, int slot) {
@@ -27,7 +36,7 @@ INLINE int expert_of_slot(Tensor ids, Tensor tokens, Tensor expert_map, int toke
 }
 
 /* For a plan that keeps unrouted slots. */
-INLINE int key_of_slot(Tensor ids, Tensor expert_map, int experts, int slot) {
+INLINE int kept_key(Tensor ids, Tensor expert_map, int experts, int slot) {
     const long id = load_int(ids, slot);
     if (id < 0 || id >= (present(expert_map) ? expert_map.columns : experts))
         return experts;
@@ -36,23 +45,23 @@ INLINE int key_of_slot(Tensor ids, Tensor expert_map, int experts, int slot) {
     return expert < 0 ? experts + id : expert;
 }
 
-/* Counts one slot from each lane, and returns how many of its expert's slots came before it. */
-INLINE int take_place(Team team, global int *counts, int expert) {
+/* Counts one slot from each lane, and returns how many slots of its digit came before it. */
+INLINE int take_place(Team team, SHARED int *counts, int digit) {
 #if LANES == 1
-    return expert < 0 ? 0 : counts[expert]++;
+    return digit < 0 ? 0 : counts[digit]++;
 #else
-    local int *experts = (local int *)team;
-    experts[LANE] = expert;
-    team_sync();
-    const int counted = expert < 0 ? 0 : counts[expert];
+    local int *digits = (local int *)team.room;
+    digits[LANE] = digit;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const int counted = digit < 0 ? 0 : counts[digit];
     int earlier = 0, alike = 0;
     for (int lane = 0; lane < LANES; lane++) {
         earlier = lane == LANE ? alike : earlier;
-        alike += experts[lane] == expert;
+        alike += digits[lane] == digit;
     }
-    team_sync();
-    if (expert >= 0 && earlier == 0)
-        counts[expert] = counted + alike;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (digit >= 0 && earlier == 0)
+        counts[digit] = counted + alike;
     return counted + earlier;
 #endif
 }
@@ -60,97 +69,118 @@ INLINE int take_place(Team team, global int *counts, int expert) {
 /* A unit is a batch. */
 KERNEL(LANES)
 plan_count(LAUNCH, TENSOR(ids), TENSOR(tokens), TENSOR(expert_map), TENSOR(slot_offsets),
-           TENSOR(tally), TENSOR(places), Layout layout) {
+           TENSOR(sorted), TENSOR(tally), TENSOR(places), Layout layout) {
     OPEN(ids);
     OPEN(tokens);
     OPEN(expert_map);
     OPEN(slot_offsets);
+    OPEN(sorted);
     OPEN(tally);
     OPEN(places);
     TEAM(team);
+    SHARED int counts[MOST_DIGITS];
+    const bool first_pass = layout.digit_shift == 0;
     EACH_UNIT(batch) {
-        for (int expert = LANE; expert < tally.columns; expert += LANES)
-            ints(tally, batch)[expert] = 0;
-        for (int base = 0; base < layout.batch_slots; base += LANES) {
-            const long slot = batch * layout.batch_slots + base + LANE;
-            int expert = -1;
-            if (slot < places.columns)
-                expert = tally.columns > layout.experts
-                             ? key_of_slot(ids, expert_map, layout.experts, slot)
-                             : expert_of_slot(ids, tokens, expert_map, slot_offsets.columns - 1,
-                                              tally.columns, slot);
-            const int place = take_place(team, ints(tally, batch), expert);
-            if (slot < places.columns) {
-                ints(places, EXPERT_OF_SLOT)[slot] = expert;
-                ints(places, PLACE_IN_BATCH)[slot] = place;
+        for (int digit = LANE; digit < tally.rows; digit += LANES)
+            counts[digit] = 0;
+        for (int base = 0;
+             base < layout.batch_slots && batch * layout.batch_slots + base < places.columns;
+             base += LANES) {
+            const long i = batch * layout.batch_slots + base + LANE;
+            int digit = -1;
+            if (i < places.columns) {
+                int key = !first_pass ? ints(sorted, KEY)[i]
+                          : layout.last_key > layout.experts
+                              ? kept_key(ids, expert_map, layout.experts, i)
+                              : expert_of_slot(ids, tokens, expert_map, slot_offsets.columns - 1,
+                                               layout.experts, i);
+                key = key < 0 ? layout.last_key : key;
+                digit = digit_of(layout, tally, key);
+                ints(places, KEY)[i] = key;
+                ints(places, SLOT)[i] = first_pass ? i : ints(sorted, SLOT)[i];
             }
+            const int place = take_place(team, counts, digit);
+            if (i < places.columns)
+                ints(places, PLACE_IN_BATCH)[i] = place;
         }
+        team_sync();
+        for (int digit = LANE; digit < tally.rows; digit += LANES)
+            ints(tally, digit)[batch] = counts[digit];
     }
 }
 
-/* A unit is an expert. */
-KERNEL(LANES) plan_total(LAUNCH, TENSOR(tally), TENSOR(counts)) {
+/* Where the pass puts the i-th slot that it met. */
+INLINE int position_of(Layout layout, Tensor tally, Tensor places, int i) {
+    const int digit = digit_of(layout, tally, ints(places, KEY)[i]);
+    return ints(tally, digit)[i / layout.batch_slots] + ints(places, PLACE_IN_BATCH)[i];
+}
+
+/* A unit is LANES slots. */
+KERNEL(LANES) plan_reorder(LAUNCH, TENSOR(tally), TENSOR(places), TENSOR(sorted), Layout layout) {
     OPEN(tally);
-    OPEN(counts);
-    TEAM(team);
-    EACH_UNIT(expert) {
-        long total = 0;
-        for (int base = 0; base < tally.rows; base += LANES) {
-            const int batch = base + LANE;
-            const int count = batch < tally.rows ? ints(tally, batch)[expert] : 0;
-            const int before = sum_before(team, count, &total);
-            if (batch < tally.rows)
-                ints(tally, batch)[expert] = before;
-        }
-        if (LANE == 0)
-            ints(counts, 0)[expert] = total;
+    OPEN(places);
+    OPEN(sorted);
+    EACH_UNIT(unit) {
+        const long i = unit * LANES + LANE;
+        if (i >= places.columns)
+            continue;
+        const int position = position_of(layout, tally, places, i);
+        ints(sorted, KEY)[position] = ints(places, KEY)[i];
+        ints(sorted, SLOT)[position] = ints(places, SLOT)[i];
     }
 }
 
-/* One team lays the experts end to end. */
+INLINE int first_position(Tensor tally, Tensor sorted, int key) {
+    return present(sorted) ? count_below(sorted, key) : ints(tally, key)[0];
+}
+
+/* Finds each key's first position and first row; a unit is LANES keys. An aligned plan gets the
+ * number of rows instead, for the scan. */
 KERNEL(LANES)
-plan_offsets(LAUNCH, TENSOR(totals), TENSOR(starts), TENSOR(counts), TENSOR(offsets),
-             TENSOR(offsets_copy), Layout layout) {
-    OPEN(totals);
+plan_starts(LAUNCH, TENSOR(tally), TENSOR(sorted), TENSOR(firsts), TENSOR(starts), TENSOR(counts),
+            Layout layout) {
+    OPEN(tally);
+    OPEN(sorted);
+    OPEN(firsts);
     OPEN(starts);
     OPEN(counts);
-    OPEN(offsets);
-    OPEN(offsets_copy);
-    TEAM(team);
-    long end = 0;
-    for (int base = 0; base < starts.columns; base += LANES) {
-        const int expert = base + LANE;
-        const int count = expert < totals.columns ? ints(totals, 0)[expert] : 0;
-        const long rows =
-            layout.capacity ? layout.capacity : ceil_div(count, layout.align) * layout.align;
-        const long offset = sum_before(team, rows, &end);
-        if (expert < starts.columns)
-            ints(starts, 0)[expert] = offset;
-        if (expert < counts.columns)
-            ints(counts, 0)[expert] = count;
-        if (expert < offsets.columns) {
-            ints(offsets, 0)[expert] = offset;
-            store_int(offsets_copy, expert, offset);
-        }
+    EACH_UNIT(unit) {
+        const int key = unit * LANES + LANE;
+        if (key > layout.last_key)
+            continue;
+        const int first = first_position(tally, sorted, key);
+        const int count =
+            key < layout.last_key ? first_position(tally, sorted, key + 1) - first : 0;
+        ints(firsts, 0)[key] = first;
+        ints(starts, 0)[key] = layout.align > 1  ? ceil_div(count, layout.align) * layout.align
+                               : layout.capacity ? key * layout.capacity
+                                                 : first;
+        if (key < counts.columns)
+            ints(counts, 0)[key] = count;
     }
 }
 
-INLINE bool has_slot(Tensor counts, Tensor offsets, int row) {
-    const int expert = run_containing(ints(offsets, 0), offsets.columns, row);
-    return expert < counts.columns && row - ints(offsets, 0)[expert] < ints(counts, 0)[expert];
+INLINE bool has_slot(Layout layout, Tensor firsts, Tensor starts, int row) {
+    const global int *first = ints(firsts, 0), *start = ints(starts, 0);
+    if (layout.align == 1 && layout.capacity == 0)
+        return row < start[layout.last_key];
+    const int key = run_containing(start, starts.columns, row);
+    return key < layout.last_key && row - start[key] < first[key + 1] - first[key];
 }
 
-/* Work-item i gives slot i its row, marks row i if no slot fills it, and finds token i's slots. */
+/* Work-item i gives a slot its row, marks row i if no slot fills it, finds token i's slots, and
+ * writes offset i. */
 KERNEL(LANES)
-plan_maps(LAUNCH, TENSOR(ids), TENSOR(tokens), TENSOR(tally), TENSOR(places), TENSOR(counts),
-          TENSOR(offsets), TENSOR(row_of_slot), TENSOR(slot_of_row), TENSOR(token_of_row),
-          TENSOR(slot_offsets), Layout layout) {
-    OPEN(ids);
+plan_maps(LAUNCH, TENSOR(tokens), TENSOR(tally), TENSOR(places), TENSOR(firsts), TENSOR(starts),
+          TENSOR(offsets), TENSOR(offsets_copy), TENSOR(row_of_slot), TENSOR(slot_of_row),
+          TENSOR(token_of_row), TENSOR(slot_offsets), Layout layout) {
     OPEN(tokens);
     OPEN(tally);
     OPEN(places);
-    OPEN(counts);
+    OPEN(firsts);
+    OPEN(starts);
     OPEN(offsets);
+    OPEN(offsets_copy);
     OPEN(row_of_slot);
     OPEN(slot_of_row);
     OPEN(token_of_row);
@@ -158,26 +188,28 @@ plan_maps(LAUNCH, TENSOR(ids), TENSOR(tokens), TENSOR(tally), TENSOR(places), TE
     EACH_UNIT(unit) {
         const long i = unit * LANES + LANE;
         if (i < places.columns) {
-            const int slot = i, expert = ints(places, EXPERT_OF_SLOT)[slot];
-            int row = -1;
-            if (expert >= 0) {
-                const int place = ints(tally, slot / layout.batch_slots)[expert] +
-                                  ints(places, PLACE_IN_BATCH)[slot];
-                if (layout.capacity == 0 || place < layout.capacity)
-                    row = ints(offsets, 0)[expert] + place;
-            }
+            const int slot = ints(places, SLOT)[i], key = ints(places, KEY)[i];
+            const int place = position_of(layout, tally, places, i) - ints(firsts, 0)[key];
+            const bool placed =
+                key < layout.last_key && (layout.capacity == 0 || place < layout.capacity);
+            const int row = placed ? ints(starts, 0)[key] + place : -1;
             store_int(row_of_slot, slot, row);
-            if (row >= 0 && expert < layout.experts) {
+            if (placed && key < layout.experts) {
                 store_int(slot_of_row, row, slot);
                 store_int(token_of_row, row,
-                          present(tokens) ? load_int(tokens, slot) : slot / ids.columns);
+                          present(tokens) ? load_int(tokens, slot) : slot / layout.top_k);
             }
         }
-        if (i < max(slot_of_row.columns, token_of_row.columns) && !has_slot(counts, offsets, i)) {
+        if (i < max(slot_of_row.columns, token_of_row.columns) &&
+            !has_slot(layout, firsts, starts, i)) {
             store_int(slot_of_row, i, -1);
             store_int(token_of_row, i, -1);
         }
         if (i < slot_offsets.columns)
             ints(slot_offsets, 0)[i] = count_below(tokens, i);
+        if (i < offsets.columns) {
+            store_int(offsets, i, ints(starts, 0)[i]);
+            store_int(offsets_copy, i, ints(starts, 0)[i]);
+        }
     }
 }

@@ -10,6 +10,12 @@ INLINE void copy_async(uint to, const global void *from, bool real) {
                      : "memory");
 }
 
+INLINE void store_shared(uint to, uint4 bits) {
+    __asm__ volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(bits.x), "r"(bits.y),
+                     "r"(bits.z), "r"(bits.w)
+                     : "memory");
+}
+
 INLINE void commit_copies(void) { __asm__ volatile("cp.async.commit_group;" ::: "memory"); }
 
 /* Waits until no more than `pending` committed groups of copies are under way. */

@@ -1,5 +1,6 @@
-/* Logits to ids and weights; a unit is a token. Key and id pack into one integer rank. A team
- * finds each choice in a pass of its own, and a single work-item finds them all in one. */
+/* Logits to ids and weights; a unit is a token. Key and id pack into one integer rank. The best
+ * groups, and then the best experts, are chosen by a team in a tournament, and by a single
+ * work-item with a heap. */
 
 /* A higher rank is better. Every rank is above 0 and below ULONG_MAX. */
 INLINE ulong rank_of(float key, int id) {
@@ -10,37 +11,7 @@ INLINE ulong rank_of(float key, int id) {
 
 INLINE int id_of(ulong rank) { return ~(uint)rank; }
 
-/* The best rank below a ceiling, among the keys of one token that this lane looks at. */
-INLINE ulong best_below(Tensor keys, int token, int first, int end, int step, ulong ceiling) {
-    ulong best = 0;
-    for (int id = first; id < end; id += step) {
-        const ulong rank = rank_of(load(keys, token, id), id);
-        best = rank < ceiling ? max(best, rank) : best;
-    }
-    return best;
-}
-
-INLINE float group_key(Tensor keys, int token, int group, Routing routing) {
-    const int size = keys.columns / routing.groups, first = group * size;
-    const ulong best = best_below(keys, token, first, first + size, 1, ULONG_MAX);
-    const float key = load(keys, token, id_of(best));
-    if (routing.group_score == GROUP_MAX || size == 1)
-        return key;
-    return key + load(keys, token, id_of(best_below(keys, token, first, first + size, 1, best)));
-}
-
-/* Writes the groups' keys, and returns the rank of the worst group that is kept. */
-INLINE ulong rank_groups(Team team, Tensor keys, Tensor group_keys, int token, Routing routing) {
-    for (int group = LANE; group < group_keys.columns; group += LANES)
-        floats(group_keys, token)[group] = group_key(keys, token, group, routing);
-    team_sync();
-    ulong last = ULONG_MAX;
-    for (int kept = 0; kept < (present(group_keys) ? routing.keep_groups : 0); kept++)
-        last = team_best(team, best_below(group_keys, token, LANE, routing.groups, LANES, last));
-    return last;
-}
-
-/* The experts that a token may choose. */
+/* The experts, or the groups, that a token may choose. */
 typedef struct {
     Tensor keys, group_keys;
     int token, group_size;
@@ -53,6 +24,16 @@ INLINE ulong candidate_rank(Candidates all, int id) {
     if (group >= 0 && rank_of(floats(all.group_keys, all.token)[group], group) < all.worst_kept)
         return 0;
     return rank_of(load(all.keys, all.token, id), id);
+}
+
+/* The best rank below a ceiling, among some of the candidates. */
+INLINE ulong best_below(Candidates all, long first, int end, int step, ulong ceiling) {
+    ulong best = 0;
+    for (int id = min(first, (long)end); id < end; id += step) {
+        const ulong rank = candidate_rank(all, id);
+        best = rank < ceiling ? max(best, rank) : best;
+    }
+    return best;
 }
 
 #if LANES == 1
@@ -98,17 +79,23 @@ INLINE void choose_ids(Team team, Candidates all, Tensor ids, int count) {
 
 #else
 
-/* The k-th choice is the best rank below the one before it, so nothing is marked or sorted. */
+/* Each lane stands for a stripe of the candidates, and holds the best that is left of it. After a
+ * choice only the winner's stripe is read again, by the whole team. Nothing is marked: what is left
+ * is what ranks below the last choice. */
 INLINE void choose_ids(Team team, Candidates all, Tensor ids, int count) {
-    ulong last = ULONG_MAX;
+    const int end = count ? all.keys.columns : 0;
+    ulong own = best_below(all, team.lane, end, team.lanes, ULONG_MAX);
+    ulong last = 0, share = 0;
+    int stripe = -1;
     for (int k = 0; k < count; k++) {
-        ulong best = 0;
-        for (int id = LANE; id < all.keys.columns; id += LANES) {
-            const ulong rank = candidate_rank(all, id);
-            best = rank < last ? max(best, rank) : best;
-        }
-        last = team_best(team, best);
-        if (LANE == 0)
+        if (k > 0)
+            share = best_below(all, stripe + (long)team.lane * team.lanes, end,
+                               team.lanes * team.lanes, last);
+        const ulong2 best = team_best2(team, (ulong2)(team.lane == stripe ? 0 : own, share));
+        own = team.lane == stripe ? best.y : own;
+        last = max(best.x, best.y);
+        stripe = id_of(last) & (team.lanes - 1);
+        if (team.lane == 0)
             store_int(ids, all.token * ids.columns + k, id_of(last));
     }
     team_sync();
@@ -116,16 +103,43 @@ INLINE void choose_ids(Team team, Candidates all, Tensor ids, int count) {
 
 #endif
 
+INLINE float group_key(Candidates all, int group, Routing routing) {
+    const int first = group * all.group_size, end = first + all.group_size;
+    const ulong best = best_below(all, first, end, 1, ULONG_MAX);
+    const float key = load(all.keys, all.token, id_of(best));
+    if (routing.group_score == GROUP_MAX || all.group_size == 1)
+        return key;
+    return key + load(all.keys, all.token, id_of(best_below(all, first, end, 1, best)));
+}
+
+/* The experts of the best groups; without group_keys, all of them. */
+INLINE Candidates keep_groups(Team team, Tensor keys, Tensor group_keys, Tensor kept, int token,
+                              Routing routing) {
+    Candidates experts = {keys, group_keys, token, keys.columns / routing.groups, 0};
+    experts.group_keys.type = NONE;
+    EACH_IN(team, group, group_keys.columns) {
+        floats(group_keys, token)[group] = group_key(experts, group, routing);
+    }
+    team_sync();
+    Candidates groups = experts;
+    groups.keys = group_keys;
+    choose_ids(team, groups, kept, kept.columns);
+    if (present(kept))
+        experts.worst_kept = candidate_rank(groups, ints(kept, token)[kept.columns - 1]);
+    experts.group_keys = group_keys;
+    return experts;
+}
+
 INLINE void weigh(Team team, Scores scores, Tensor ids, Tensor weights, Routing routing) {
     const int first = scores.token * ids.columns, experts = scores.logits.columns;
     precise sum = 0;
-    for (int k = LANE; k < (routing.renormalize ? ids.columns : 0); k += LANES) {
+    EACH_IN(team, k, routing.renormalize ? ids.columns : 0) {
         const int id = lookup_expert(ids, first + k, experts);
         sum += id < 0 ? 0 : score_of(scores, id).p;
     }
     sum = team_precise_sum(team, sum);
     const precise divisor = routing.renormalize ? sum + RENORMALIZE_EPSILON : 1;
-    for (int k = LANE; k < ids.columns; k += LANES) {
+    EACH_IN(team, k, ids.columns) {
         const int id = lookup_expert(ids, first + k, experts);
         floats(weights, 0)[first + k] =
             id < 0 ? 0 : score_of(scores, id).p / divisor * routing.scale;
@@ -134,28 +148,30 @@ INLINE void weigh(Team team, Scores scores, Tensor ids, Tensor weights, Routing 
 
 /* `keys` is scratch when they are scores, and absent when the logits are the keys. */
 KERNEL(LANES)
-route(LAUNCH, TENSOR(logits), TENSOR(bias), TENSOR(keys), TENSOR(group_keys), TENSOR(ids),
-      TENSOR(weights), TENSOR(slot_numbers), Routing routing) {
+route(LAUNCH, TENSOR(logits), TENSOR(bias), TENSOR(keys), TENSOR(group_keys), TENSOR(kept_groups),
+      TENSOR(ids), TENSOR(weights), TENSOR(slot_numbers), Routing routing) {
     OPEN(logits);
     OPEN(bias);
     OPEN(keys);
     OPEN(group_keys);
+    OPEN(kept_groups);
     OPEN(ids);
     OPEN(weights);
     OPEN(slot_numbers);
     TEAM(team);
-    EACH_UNIT(token) {
+    EACH_TEAM_UNIT(team, token) {
         const Scores scores = prepare_scores(team, logits, token, routing.score);
-        for (int expert = LANE; expert < keys.columns; expert += LANES)
+        EACH_IN(team, expert, keys.columns) {
             floats(keys, token)[expert] =
                 (float)score_of(scores, expert).p + (present(bias) ? floats(bias, 0)[expert] : 0);
+        }
         team_sync();
-        const Tensor ranked = present(keys) ? keys : logits;
-        const Candidates all = {ranked, group_keys, token, logits.columns / routing.groups,
-                                rank_groups(team, ranked, group_keys, token, routing)};
-        choose_ids(team, all, ids, routing.replay ? 0 : ids.columns);
+        const Candidates experts = keep_groups(team, present(keys) ? keys : logits, group_keys,
+                                               kept_groups, token, routing);
+        choose_ids(team, experts, ids, routing.replay ? 0 : ids.columns);
         weigh(team, scores, ids, weights, routing);
-        for (int k = LANE; k < slot_numbers.columns; k += LANES)
+        EACH_IN(team, k, slot_numbers.columns) {
             ints(slot_numbers, token)[k] = k * ids.rows + token;
+        }
     }
 }

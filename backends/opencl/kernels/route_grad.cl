@@ -1,5 +1,7 @@
 /* The gradient of route; a unit is a token. Every expert gets the gradient of one that was not
- * chosen, and then the chosen ones get their own. Repeated ids add up in slot order. */
+ * chosen, and then the chosen ones get their own. Repeated ids add up in slot order: a slot looks
+ * for them within its window of SLOT_WINDOW slots, and `sums` carries each expert's share from one
+ * window to the next. */
 
 /* What all the slots of a token have in common. */
 typedef struct {
@@ -14,7 +16,7 @@ INLINE Totals slot_totals(Team team, Scores scores, Tensor ids, Tensor weights, 
                           int experts, Routing routing) {
     precise sum = 0, weighted = 0;
     float routes = 0;
-    for (int k = LANE; k < ids.columns; k += LANES) {
+    EACH_IN(team, k, ids.columns) {
         const int slot = scores.token * ids.columns + k;
         const int id = lookup_expert(ids, slot, experts);
         if (id >= 0) {
@@ -35,15 +37,15 @@ INLINE Totals slot_totals(Team team, Scores scores, Tensor ids, Tensor weights, 
     return totals;
 }
 
-/* The gradient of the score that slot k chose, from all slots with its id. False if an earlier slot
- * has that id too. */
-INLINE bool score_gradient(Totals totals, Tensor ids, Tensor dweights, int token, int k,
-                           precise *dp) {
+/* The gradient of the score that slot k chose, from all slots of the window with its id. False if
+ * an earlier slot has that id too. */
+INLINE bool score_gradient(Totals totals, Tensor ids, Tensor dweights, int token, Span window,
+                           int k, precise *dp) {
     const int first = token * ids.columns;
     const long id = load_int(ids, first + k);
     bool earliest = true;
     *dp = 0;
-    for (int other = 0; other < ids.columns; other++)
+    for (int other = window.begin; other < window.end; other++)
         if (load_int(ids, first + other) == id) {
             earliest &= other >= k;
             *dp += totals.gain * (floats(dweights, token)[other] - totals.through);
@@ -61,35 +63,44 @@ INLINE void store_gradient(Scores scores, Totals totals, Tensor add, Tensor dlog
     else if (softmax ? totals.routed : dp != 0) /* a logit that played no part may be NaN */
         sum = score_of(scores, expert).slope * (softmax ? dp - totals.mean : dp);
     sum += present(add) ? floats(add, scores.token)[expert] : 0;
-    if (dlogits.type == F32)
-        floats(dlogits, scores.token)[expert] = sum;
-    else
-        *address(dlogits, scores.token, expert) = as_ushort16(narrow(sum, dlogits.type)).s0;
+    store(dlogits, scores.token, expert, sum);
 }
 
 KERNEL(LANES)
 route_grad(LAUNCH, TENSOR(logits), TENSOR(ids), TENSOR(dweights), TENSOR(add), TENSOR(dlogits),
-           TENSOR(weights), Routing routing) {
+           TENSOR(weights), TENSOR(sums), Routing routing) {
     OPEN(logits);
     OPEN(ids);
     OPEN(dweights);
     OPEN(add);
     OPEN(dlogits);
     OPEN(weights);
+    OPEN(sums);
     TEAM(team);
-    EACH_UNIT(token) {
+    EACH_TEAM_UNIT(team, token) {
         const Scores scores = prepare_scores(team, logits, token, routing.score);
         const Totals totals =
             slot_totals(team, scores, ids, weights, dweights, dlogits.columns, routing);
-        for (int expert = LANE; expert < dlogits.columns; expert += LANES)
+        global precise *so_far = (global precise *)floats(sums, token);
+        EACH_IN(team, expert, dlogits.columns) {
             store_gradient(scores, totals, add, dlogits, expert, 0, 0);
-        team_sync();
-        for (int k = LANE; k < ids.columns; k += LANES) {
-            const int expert = lookup_expert(ids, token * ids.columns + k, dlogits.columns);
-            precise dp;
-            if (expert >= 0 && score_gradient(totals, ids, dweights, token, k, &dp))
+            if (present(sums))
+                so_far[expert] = 0;
+        }
+        for (long first = 0; first < ids.columns; first += SLOT_WINDOW) {
+            const Span window = {first, min(first + SLOT_WINDOW, (long)ids.columns)};
+            team_sync();
+            EACH_IN(team, i, window.end - window.begin) {
+                const int k = window.begin + i, slot = token * ids.columns + k;
+                const int expert = lookup_expert(ids, slot, dlogits.columns);
+                precise dp;
+                if (expert < 0 || !score_gradient(totals, ids, dweights, token, window, k, &dp))
+                    continue;
+                if (present(sums))
+                    dp = so_far[expert] += dp;
                 store_gradient(scores, totals, add, dlogits, expert,
-                               factor_at(weights, token * ids.columns + k) / routing.scale, dp);
+                               factor_at(weights, slot) / routing.scale, dp);
+            }
         }
     }
 }

@@ -31,12 +31,10 @@ typedef struct {
 INLINE Scores prepare_scores(Team team, Tensor logits, int token, int kind) {
     const int experts = kind == SOFTMAX ? logits.columns : 0;
     float largest = -INFINITY;
-    for (int expert = LANE; expert < experts; expert += LANES)
-        largest = fmax(largest, load(logits, token, expert));
+    EACH_IN(team, expert, experts) { largest = fmax(largest, load(logits, token, expert)); }
     largest = team_largest(team, largest);
     precise sum = 0;
-    for (int expert = LANE; expert < experts; expert += LANES)
-        sum += exp((precise)load(logits, token, expert) - largest);
+    EACH_IN(team, expert, experts) { sum += exp((precise)load(logits, token, expert) - largest); }
     const Scores scores = {logits, token, kind, largest, team_precise_sum(team, sum)};
     return scores;
 }

@@ -98,6 +98,13 @@ INLINE float load(Tensor tensor, long row, long column) {
     return tensor.type == BF16 ? as_float((uint)*at << 16) : vload_half(0, (const global half *)at);
 }
 
+INLINE void store(Tensor tensor, long row, long column, float value) {
+    if (tensor.type == F32)
+        floats(tensor, row)[column] = value;
+    else
+        *address(tensor, row, column) = as_ushort16(narrow(value, tensor.type)).s0;
+}
+
 /* A GPU moves 16 bytes at once only from an aligned address; vector cores do so from any. */
 #if LANES == 1
 INLINE bool vector_address(const global ushort *at) { return true; }
@@ -171,6 +178,7 @@ INLINE float sum_of(float8 values) {
     return (four.x + four.y) + (four.z + four.w);
 }
 
-/* The first columns of the pieces that this lane takes from a row. */
-#define EACH_PIECE(column, tensor)                                                                 \
-    for (long column = LANE * PIECE; column < tensor.columns; column += LANES * PIECE)
+/* The first columns of the pieces that this lane of a team takes from a row. */
+#define EACH_PIECE(team, column, tensor)                                                           \
+    for (long column = (long)team.lane * PIECE; column < tensor.columns;                           \
+         column += team.lanes * PIECE)
