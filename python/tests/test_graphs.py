@@ -1,5 +1,6 @@
 """CUDA graphs, streams and threads."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import torch
 
 import libmoe.torch as moe
 import plain
+from libmoe import _library
 from libmoe.compat import megablocks, transformer_engine, vllm
 from plain import TOLERANCES, assert_near, layer_tensors
 from test_compat_layer import sonic_layer
@@ -124,6 +126,22 @@ def test_a_first_eager_call_while_another_thread_captures(device):
     torch.cuda.synchronize()
     assert torch.equal(eager, expected)
     assert torch.equal(captured, expected)
+
+
+def test_a_device_opens_and_closes_while_another_thread_captures(device):
+    def open_and_close():
+        _library.c_api.moe_close(ctypes.c_void_p(_library.open_device.__wrapped__("cuda")))
+
+    count, graph = torch.zeros(1), torch.cuda.CUDAGraph()
+    with ThreadPoolExecutor(1) as pool, torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        count.add_(1)
+        pool.submit(open_and_close).result()
+        count.add_(1)
+        graph.capture_end()
+    graph.replay()
+    assert count.item() == 2
 
 
 def test_tensors_on_a_gpu_that_is_not_the_current_one(device):
