@@ -54,7 +54,7 @@ static double count_bytes(const call *of) {
 static double count_weight_bytes(const call *of) {
     double bytes = 0;
     FOR_OPERANDS(each, of)
-    bytes += each->tensor.rank == 3 ? bytes_of(each) : 0;
+        bytes += each->tensor.rank == 3 ? bytes_of(each) : 0;
     return bytes;
 }
 
@@ -74,8 +74,8 @@ static int64_t count_kept(const call *of) {
     if ((of->spec.code == MOE_OP_LAYER || of->spec.code == MOE_OP_EXPERTS) &&
         case_has(&of->spec, "h"))
         FOR_OPERANDS(each, of)
-    if (!strchr("LE", each->axes[0]) && !is_named(each, "out"))
-        bytes += bytes_of(each);
+            if (!strchr("LE", each->axes[0]) && !is_named(each, "out"))
+                bytes += bytes_of(each);
     return (int64_t)bytes;
 }
 

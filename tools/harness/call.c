@@ -196,15 +196,15 @@ void call_destroy(call *made) {
 
 const operand *call_operand(const call *of, const char *name) {
     FOR_OPERANDS(each, of)
-    if (is_named(each, name))
-        return each;
+        if (is_named(each, name))
+            return each;
     return NULL;
 }
 
 moe_any_args call_args(const call *of, moe_mem base) {
     moe_any_args args = of->args;
     FOR_OPERANDS(each, of)
-    tensor_in(&args, each)->mem = (moe_mem){base.handle, base.offset + each->tensor.mem.offset};
+        tensor_in(&args, each)->mem = (moe_mem){base.handle, base.offset + each->tensor.mem.offset};
     return args;
 }
 

@@ -230,16 +230,16 @@ bool judge_operand(const call *of, const operand *which, const char *got, const 
 bool judge_outputs(const call *of, const char *got, const char *expected) {
     text all = {0};
     FOR_OPERANDS(each, of)
-    if (each->written && !judge_operand(of, each, got, expected))
-        append(&all, "%s%s", all.chars[0] ? "\n" : "", failure());
+        if (each->written && !judge_operand(of, each, got, expected))
+            append(&all, "%s%s", all.chars[0] ? "\n" : "", failure());
     return !all.chars[0] || fail("%s", all.chars);
 }
 
 bool judge_repeat(const call *of, const char *got, const char *earlier) {
     FOR_OPERANDS(each, of)
-    if (each->written && !compare(of, each, got, earlier, 0))
-        return fail("a second run, with other poison in outputs and workspace, differs: %s",
-                    failure());
+        if (each->written && !compare(of, each, got, earlier, 0))
+            return fail("a second run, with other poison in outputs and workspace, differs: %s",
+                        failure());
     return true;
 }
 
@@ -257,8 +257,8 @@ bool judge_untouched(const call *of, const char *got, char *before) {
         at++;
     const operand *nearest = of->operands;
     FOR_OPERANDS(each, of)
-    if ((int64_t)each->tensor.mem.offset - GUARD_BYTES / 2 <= at)
-        nearest = each;
+        if ((int64_t)each->tensor.mem.offset - GUARD_BYTES / 2 <= at)
+            nearest = each;
     return fail("a write outside the outputs, at byte %" PRId64 " of %s %s, which spans %" PRId64
                 " bytes",
                 at - (int64_t)nearest->tensor.mem.offset, nearest->written ? "output" : "input",

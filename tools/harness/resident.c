@@ -191,8 +191,8 @@ void resident_destroy(resident *made) {
 
 bool resident_reset(const resident *on) {
     FOR_OPERANDS(each, on->of)
-    if (each->read && each->written && !upload_operand(on, each))
-        return false;
+        if (each->read && each->written && !upload_operand(on, each))
+            return false;
     return true;
 }
 

@@ -269,15 +269,15 @@ static bool verify_indices(const resident *on) {
     char *got = allocate((size_t)of->image_bytes, 1);
     bool ok = true;
     FOR_OPERANDS(each, of)
-    ok = ok && succeeded(moe_download(on->device, NULL, moe_address(view(each, got).mem),
-                                      resident_tensor(on, each).mem,
-                                      (uint64_t)extent_bytes(&each->tensor)));
+        ok = ok && succeeded(moe_download(on->device, NULL, moe_address(view(each, got).mem),
+                                          resident_tensor(on, each).mem,
+                                          (uint64_t)extent_bytes(&each->tensor)));
     char *expected = memcpy(allocate((size_t)of->image_bytes, 1), got, (size_t)of->image_bytes);
     const moe_any_args args = call_args(of, moe_pointer(expected));
     ok = ok && run_on_host(&args.op);
     FOR_OPERANDS(each, of)
-    if (each->written && !is_float(each->tensor.dtype) && !is_named(each, "ids"))
-        ok = ok && judge_operand(of, each, got, expected);
+        if (each->written && !is_float(each->tensor.dtype) && !is_named(each, "ids"))
+            ok = ok && judge_operand(of, each, got, expected);
     free(got);
     free(expected);
     return ok;
