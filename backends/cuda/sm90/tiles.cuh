@@ -148,6 +148,14 @@ struct Tiles {
         return {shuffle(words.x, 0), shuffle(words.y, 0), shuffle(words.z, 0), shuffle(words.w, 0)};
     }
 
+    /* Always true, as no count of steps is negative. An arrival in another block can overtake this
+     * warp's loads, and the poster would then replace the tile before it is read. A release at
+     * cluster scope would also wait for the warp's stores and copies, so instead the arrival is
+     * made to depend on every word. */
+    DEVICE static bool have_come(uint4 place, uint4 work) {
+        return int(place.x & place.y & place.z & place.w & work.x & work.y & work.z & work.w) >= 0;
+    }
+
     /* Calls body(tile) for each of the cluster's tiles of the next product. */
     template <class Body>
     DEVICE void for_each(Body body) {
@@ -155,7 +163,8 @@ struct Tiles {
             const int slot = turn % TILE_SLOTS;
             shared.posted[slot].wait(turn++ / TILE_SLOTS);
             const uint4 place = read(shared.tiles[slot][0]), work = read(shared.tiles[slot][1]);
-            arrive_in_cluster_if(lane_id() == 0, in_block(shared.taken[slot].address(), 0));
+            arrive_in_cluster_if(lane_id() == 0 && have_come(place, work),
+                                 in_block(shared.taken[slot].address(), 0));
             if (int(place.x) == NO_MORE)
                 return;
             body(Tile{int(place.x),
