@@ -1,89 +1,33 @@
 /* out[r] = w[e] x[r] + bias[e]: in tiles on either main loop, or as dot products if a row has one
- * output. Where the tiles are too few to fill the device, as in decoding, the depth is cut, and
- * add_partials sums the cuts. */
+ * output. */
 #include "kernels.h"
 #include "products/fma_loop.cuh"
 #include "products/padding.cuh"
-#include "products/partials.cuh"
-#include "products/row_product.cuh"
 #include "products/shifting_loader.cuh"
 #include "products/store.cuh"
+#include "products/tensor_loop.cuh"
 #include "warp.cuh"
 
 namespace {
 
 using Args = moe_matmul_args;
 
-RowOperands operands_of(const moe_op *op) {
-    const auto &args = args_of<Args>(op);
-    return {args.x, args.index, args.offsets, args.w, !args.skip_unowned};
-}
-
 /* ---- Tiles ---- */
 
-/* A shorter cut would spend more on its partials and their launch than it saves. */
-constexpr int SHORTEST_CUT_BYTES = 4 * LINE_BYTES;
+/* For a weight of any alignment. */
+struct General {
+    using Args = moe_matmul_args;
+    using Fma = RowKernel<FmaLoops<ShiftingLoader>, Store>;
+    using Tensor = RowKernel<TensorLoops<ShiftingLoader>, Store>;
 
-struct AddBias {
-    int width, piece;
-    Matrices out; /* one for each cut */
-    AnyFloats bias;
+    static int64_t accepts(void *device, const moe_op *op) {
+        return (args_of<Args>(op).x.dtype == MOE_F32 ? Fma::accepts : Tensor::accepts)(device, op);
+    }
 
-    DEVICE Edge weight_edge(Range outputs) const { return Edge::of(outputs); }
-
-    template <class Loop>
-    DEVICE void finish(Run run, Range outputs) const {
-        const int biased = blockIdx.z == 0 ? run.expert : -1;
-        Store{out[blockIdx.z], out.vectors, run.rows, outputs, false, bias, biased}.run<Loop>();
+    static moe_status run(const moe_launch *launch, const moe_op *op) {
+        return (args_of<Args>(op).x.dtype == MOE_F32 ? Fma::run : Tensor::run)(launch, op);
     }
 };
-
-RowOperands cut_to_fill(const gpu_device &device, const moe_op *op) {
-    RowOperands operands = operands_of(op);
-    const moe_tensor &w = operands.w;
-    const int64_t tiles = operands.runs().limit * ceil_div(w.shape[1], TILE);
-    const int64_t most_cuts = w.shape[2] * moe_dtype_bytes(w.dtype) / SHORTEST_CUT_BYTES;
-    operands.cuts = int(most(least(MATRIX_BLOCKS * device.processors / tiles, most_cuts), 1));
-    operands.with_unowned |= operands.cuts > 1; /* every row's partials are read */
-    return operands;
-}
-
-template <template <class, bool> class Loader>
-moe_status run_tiles(const moe_launch *launch, const moe_op *op) {
-    const auto &args = args_of<Args>(op);
-    const RowOperands operands = cut_to_fill(device_of(launch), op);
-    const int cuts = operands.cut_count();
-    float *const partials = operands.runs().after_tables(launch);
-    const moe_tensor out = cuts == 1 ? args.out
-                                     : moe_matrices(moe_pointer(partials), MOE_F32, cuts,
-                                                    args.out.shape[0], args.out.shape[1]);
-    const int piece = is_transposed(args.w) ? Loader<float, true>::LONGEST_EDGE : TILE;
-    const AddBias epilogue = {int(args.out.shape[1]), piece, matrices_of(out),
-                              floats_of(args.bias)};
-    const moe_status status =
-        args.x.dtype == MOE_F32
-            ? operands.multiply<FmaLoop<false, false, Loader>, FmaLoop<false, true, Loader>>(
-                  launch, epilogue)
-            : operands.multiply_on_tensor_loop<Loader>(launch, epilogue);
-    if (status != MOE_OK || cuts == 1)
-        return status;
-    return add_partials(launch, partials, runs_of(moe_tensor{}, cuts, 1, false),
-                        matrices_of(args.out), false);
-}
-
-int64_t general_accepts(void *device, const moe_op *op) {
-    const RowOperands operands = cut_to_fill(device_of(device), op);
-    const int cuts = operands.cut_count();
-    const int64_t partials = cuts > 1 ? cuts * moe_elements(&args_of<Args>(op).out) : 0;
-    return operands.runs().table_bytes() + partials * int64_t(sizeof(float));
-}
-
-template <bool F32>
-int64_t aligned_accepts(void *device, const moe_op *op) {
-    const moe_tensor w = as_stored(args_of<Args>(op).w);
-    return (w.dtype == MOE_F32) == F32 && loads_in_vectors(w) ? general_accepts(device, op)
-                                                              : MOE_DECLINE;
-}
 
 void pad_rows(Args &args, Padding &padding) {
     if (!loads_in_vectors(args.x))
@@ -121,8 +65,7 @@ DEVICE float lane_dot(const T *x, const T *w, int depth) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(DOT_WARPS *WARP)
-    dot_rows(RowProduct product, AnyFloats bias, AnyFloats out) {
+__global__ void __launch_bounds__(DOT_WARPS *WARP) dot_rows(RowProduct product, AnyFloats out) {
     await_earlier_kernels();
     const Run run = product.runs[int(block_number())];
     if (warp_id() >= run.rows.count)
@@ -140,27 +83,28 @@ __global__ void __launch_bounds__(DOT_WARPS *WARP)
         sum = warp_sum(rows.vectors && product.w.vectors
                            ? lane_dot<T, VECTOR_LENGTH<T>>(x, w, rows.columns)
                            : lane_dot<T, 1>(x, w, rows.columns));
-        if (bias.data)
-            sum += bias.get(run.expert, 0);
+        if (product.bias.data)
+            sum += product.bias.get(run.expert, 0);
     }
     if (lane_id() == 0)
         out.set(row, 0, sum);
 }
 
 int64_t dot_accepts(void *, const moe_op *op) {
-    const moe_tensor &w = args_of<Args>(op).w;
-    return w.shape[1] == 1 && !is_transposed(w) ? operands_of(op).runs().table_bytes()
-                                                : MOE_DECLINE;
+    const RowOperands operands = Store::operands_of(args_of<Args>(op));
+    return operands.w.shape[1] == 1 && !is_transposed(operands.w)
+               ? operands.runs(DOT_WARPS).table_bytes()
+               : MOE_DECLINE;
 }
 
 moe_status dot_run(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<Args>(op);
-    RowProduct product;
-    if (const moe_status status = operands_of(op).prepare(launch, DOT_WARPS, product))
+    RowProduct product = Store::operands_of(args).product(device_of(launch), DOT_WARPS);
+    if (const moe_status status = product.runs.tabulate(launch))
         return status;
     return with_float_type(args.x.dtype, [&](auto tag) {
         return enqueue(launch, dot_rows<typename decltype(tag)::type>, grid_of(product.runs.limit),
-                       DOT_WARPS * WARP, 0, product, floats_of(args.bias), floats_of(args.out));
+                       DOT_WARPS * WARP, 0, product, floats_of(args.out));
     });
 }
 
@@ -168,9 +112,7 @@ moe_status dot_run(const moe_launch *launch, const moe_op *op) {
 
 moe_kernel portable_matmul_dot = {"portable.dot", sizeof(Args), dot_accepts, dot_run};
 moe_kernel portable_matmul_tensor =
-    Padded<Args, pad, aligned_accepts<false>, run_tiles<VectorLoader>>::named("portable.tensor");
+    Padded<RowKernel<TensorLoops<VectorLoader>, Store>, pad>::named("portable.tensor");
 moe_kernel portable_matmul_fma =
-    Padded<Args, pad, aligned_accepts<true>, run_tiles<VectorLoader>>::named("portable.fma");
-moe_kernel portable_matmul_general =
-    Padded<Args, pad_for_shifting, general_accepts, run_tiles<ShiftingLoader>>::named(
-        "portable.general");
+    Padded<RowKernel<FmaLoops<VectorLoader>, Store>, pad>::named("portable.fma");
+moe_kernel portable_matmul_general = Padded<General, pad_for_shifting>::named("portable.general");

@@ -43,19 +43,19 @@ void pad_factors(moe_matmul_wgrad_args &args, Padding &padding) {
     pad_rows(args.x, args.x_index, padding);
 }
 
-template <const moe_kernel &GEMM>
-int64_t accepts(void *device, const moe_op *op) {
-    return GEMM.accepts(device, op);
-}
+template <const moe_kernel &GEMM, class Arguments>
+struct Gemm {
+    using Args = Arguments;
 
-template <const moe_kernel &GEMM>
-moe_status run(const moe_launch *launch, const moe_op *op) {
-    return GEMM.run(launch, op);
-}
+    static int64_t accepts(void *device, const moe_op *op) { return GEMM.accepts(device, op); }
+    static moe_status run(const moe_launch *launch, const moe_op *op) {
+        return GEMM.run(launch, op);
+    }
+};
 
 template <const moe_kernel &GEMM, class Args, void (*PAD)(Args &, Padding &)>
 constexpr moe_kernel padded() {
-    return Padded<Args, PAD, accepts<GEMM>, run<GEMM>>::named("sm90.padded");
+    return Padded<Gemm<GEMM, Args>, PAD>::named("sm90.padded");
 }
 
 /* The GEMM gives no dbias, so the portable kernel follows it, in the same scratch. */

@@ -105,6 +105,8 @@ class VectorLoader {
     static constexpr bool NEEDS_REGISTERS = false; /* beyond those of its copies */
     static constexpr int LONGEST_EDGE = TILE;
 
+    static bool can_read(const moe_tensor &operand) { return loads_in_vectors(operand); }
+
     DEVICE VectorLoader(const Operand &operand, Range depth)
         : operand(operand), rest(after(depth, ACROSS ? line : vector * VECTOR_LENGTH<T>)) {
         if constexpr (ACROSS) {
@@ -205,6 +207,22 @@ struct Feed {
         __syncthreads();
         left.report_fault();
         right.report_fault();
+    }
+};
+
+/* What the loops on a Feed have in common. */
+struct FedLoop {
+    static constexpr int THREADS = MATRIX_THREADS, BLOCKS = MATRIX_BLOCKS;
+    static constexpr int HEIGHT = TILE, SHARED_BYTES = RING_BYTES;
+    static constexpr bool LOOKS_AHEAD = false;
+};
+
+template <template <class, bool> class RightLoader>
+struct FedLoops : FedLoop {
+    static constexpr int LONGEST_EDGE_ACROSS = RightLoader<float, true>::LONGEST_EDGE;
+
+    static bool can_read(const moe_tensor &left, const moe_tensor &right) {
+        return loads_in_vectors(left) && RightLoader<float, true>::can_read(right);
     }
 };
 

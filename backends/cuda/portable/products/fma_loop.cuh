@@ -108,11 +108,12 @@ DEVICE void consume(Feed &feed, int height, int width, int depth) {
 } // namespace fused
 
 template <bool LEFT_ACROSS, bool RIGHT_ACROSS, template <class, bool> class RightLoader>
-struct FmaLoop {
+struct FmaLoop : FedLoop {
     using Element = float;
-    static constexpr int THREADS = MATRIX_THREADS, BLOCKS = MATRIX_BLOCKS;
 
-    DEVICE static void multiply(const Operand &left, const Operand &right, Range depth) {
+    DEVICE static void multiply(const Factors &factors) {
+        const Operand &left = factors.left, &right = factors.right;
+        const Range depth = factors.depth;
         Feed<VectorLoader<float, LEFT_ACROSS>, RightLoader<float, RIGHT_ACROSS>> feed = {
             {left, depth}, {right, depth}};
         feed.open();
@@ -129,6 +130,19 @@ struct FmaLoop {
             with_corner<Corner<16, TILE>, Corner<32, TILE>, Corner<TILE, 32>, Corner<48, TILE>,
                         Corner<64, TILE>, Corner<TILE, 64>, Corner<96, TILE>, Corner<TILE, TILE>>(
                 height, width, consume);
+    }
+};
+
+template <template <class, bool> class RightLoader>
+struct FmaLoops : FedLoops<RightLoader> {
+    static bool take(const void *, int32_t dtype) { return dtype == MOE_F32; }
+    static double microseconds(int64_t height, int64_t depth) {
+        return double(depth) * double(most<int64_t>(height, 16)) / 1400;
+    }
+
+    template <bool LEFT_ACROSS, bool RIGHT_ACROSS, class Body>
+    static moe_status with_loop(int32_t, Body body) {
+        return body(Tag<FmaLoop<LEFT_ACROSS, RIGHT_ACROSS, RightLoader>>());
     }
 };
 

@@ -46,15 +46,16 @@ inline bool repays_copy(const moe_tensor &w, const moe_tensor &x, const moe_tens
     return rows >= FEWEST_ROWS * w.shape[0] || moe_elements(&w) <= SMALL_WEIGHT;
 }
 
-/* The two functions of a kernel that runs ACCEPTS and RUN on the arguments as PAD leaves them. */
-template <class Args, void (*PAD)(Args &, Padding &), int64_t (*ACCEPTS)(void *, const moe_op *),
-          moe_status (*RUN)(const moe_launch *, const moe_op *)>
+/* A kernel that runs Kernel on the arguments as PAD leaves them. */
+template <class Kernel, void (*PAD)(typename Kernel::Args &, Padding &)>
 struct Padded {
+    using Args = typename Kernel::Args;
+
     static int64_t accepts(void *device, const moe_op *op) {
         Args args = args_of<Args>(op);
         Padding padding({});
         PAD(args, padding);
-        const int64_t bytes = ACCEPTS(device, &args.op);
+        const int64_t bytes = Kernel::accepts(device, &args.op);
         return bytes == MOE_DECLINE ? bytes : padding.bytes() + bytes;
     }
 
@@ -65,7 +66,7 @@ struct Padded {
         moe_launch rest = *launch;
         rest.scratch.offset += uint64_t(padding.bytes());
         const moe_status status = padding.enqueue_copies(launch);
-        return status != MOE_OK ? status : RUN(&rest, &args.op);
+        return status != MOE_OK ? status : Kernel::run(&rest, &args.op);
     }
 
     static constexpr moe_kernel named(const char *name) {

@@ -1,101 +1,260 @@
-/* w[e] x[r] for every row: what matmul, matmul_act and matmul_act_grad have in common. A block
- * takes one run of rows by one piece of the outputs. The epilogue says which, and what follows:
+/* w[e] x[r] + bias[e] for every row: what matmul, matmul_act and matmul_act_grad have in common.
  *
- *     int width;                                 the outputs of a row
- *     int piece;                                 those that a block takes
- *     Edge weight_edge(Range outputs) const;      the rows of w that they need
- *     void finish<Loop>(Run, Range outputs) const;
- *
- * If the depth is cut, blockIdx.z says which cut a block takes.
- */
+ * A tile is one run of rows by one piece of the outputs. Where the tiles are too few to fill the
+ * device, as in decoding, the depth is cut: each block leaves its sums in the scratch, and a second
+ * kernel adds them in order and runs the epilogue. */
 #ifndef MOE_PORTABLE_PRODUCTS_ROW_PRODUCT_CUH
 #define MOE_PORTABLE_PRODUCTS_ROW_PRODUCT_CUH
 
-#include "tensor_loop.cuh"
+#include "tile.cuh"
 
 struct RowProduct {
     Matrices x, w;
+    bool transposed;
     const int32_t *index;
+    AnyFloats bias;
     Runs runs;
     uint32_t *fault;
-    int depth, cut_length;
+    int depth, cut_length, cuts;
+    int pieces, span;
+    float *partials; /* [cuts, pieces, R, TILE] */
+
+    DEVICE float *partial(int cut, int piece, int row) const {
+        return partials + (int64_t(cut * pieces + piece) * runs.rows + row) * TILE;
+    }
 };
-
-template <class Loop, class Epilogue>
-__global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
-    multiply_rows(RowProduct product, Epilogue epilogue, int pieces) {
-    await_earlier_kernels();
-    if (block_number() >= unsigned(product.runs.limit) * pieces)
-        return;
-    const Place place = place_in_bands(block_number(), product.runs.limit, pieces);
-    const Run run = product.runs[place.row];
-    if (run.rows.count == 0)
-        return;
-    const Range outputs = piece_of(epilogue.width, epilogue.piece, place.column);
-
-    /* Unowned rows are a product of no depth, which reads no index. */
-    const bool owned = run.expert >= 0;
-    const Operand x = {product.x.first, owned ? product.index : nullptr,
-                       product.x.rows,  product.x.columns,
-                       product.fault,   Edge::of(run.rows)};
-    const Operand w = {
-        product.w[owned ? run.expert : 0], nullptr, product.w.rows, product.w.columns, nullptr,
-        epilogue.weight_edge(outputs)};
-    Loop::multiply(x, w, owned ? piece_of(product.depth, product.cut_length, blockIdx.z) : Range{});
-    epilogue.template finish<Loop>(run, outputs);
-}
 
 /* The operands of a call, on the host. */
 struct RowOperands {
-    const moe_tensor &x, &index, &offsets, &w;
+    const moe_tensor &x, &index, &offsets, &w, &bias;
     bool with_unowned;
-    int cuts = 1; /* of the depth, at most */
 
-    Runs runs(int length = TILE) const {
-        return runs_of(offsets, (moe_present(&index) ? index : x).shape[0], length, with_unowned);
+    int64_t rows() const { return (moe_present(&index) ? index : x).shape[0]; }
+    Runs runs(int length) const { return runs_of(offsets, rows(), length, with_unowned); }
+
+    /* Uncut, and with its tables of runs yet to be made. */
+    RowProduct product(const gpu_device &device, int run_length) const {
+        RowProduct made = {};
+        made.x = matrices_of(x);
+        made.w = matrices_of(as_stored(w));
+        made.transposed = is_transposed(w);
+        made.index = data_of<int32_t>(index);
+        made.bias = floats_of(bias);
+        made.runs = runs(run_length);
+        made.fault = device.fault;
+        made.depth = made.cut_length = int(w.shape[2]);
+        made.cuts = made.span = 1;
+        return made;
+    }
+};
+
+/* An epilogue is made from (its Args, the longest piece, its scratch), and has operands_of(args)
+ * and finish<THREADS, T>(run, piece). It may replace any of these. */
+struct PlainEpilogue {
+    TilePieces pieces;
+
+    /* The rows of w that a piece needs. */
+    DEVICE Edge weight_edge(int number) const { return Edge::of(pieces[number].columns); }
+
+    template <class Args>
+    static bool can_write(const Args &) {
+        return true;
     }
 
-    bool suit_tensor_loop() const {
-        return x.dtype != MOE_F32 && loads_in_vectors(x) && loads_in_vectors(as_stored(w));
+    template <class Args>
+    int64_t scratch_floats(const Args &) const {
+        return 0;
     }
 
-    /* Whole slices of any dtype. */
-    int cut_length() const {
-        return int(
-            least(ceil_div(w.shape[2], int64_t(cuts) * SLICE<bf16>) * SLICE<bf16>, w.shape[2]));
+    /* Enqueues what follows the last tile. */
+    template <class Args>
+    moe_status conclude(const moe_launch *, const Args &) const {
+        return MOE_OK;
     }
-    int cut_count() const { return int(ceil_div(w.shape[2], cut_length())); }
+};
 
-    /* Enqueues the tables of runs, and describes the product for a kernel. */
-    moe_status prepare(const moe_launch *launch, int run_length, RowProduct &product) const {
-        product = {matrices_of(x),   matrices_of(as_stored(w)), data_of<int32_t>(index),
-                   runs(run_length), device_of(launch).fault,   int(w.shape[2]),
-                   cut_length()};
-        return product.runs.tabulate(launch);
-    }
+/* Calls body(row, column) on this thread's quads of sums, which all have the same column. */
+template <int THREADS, class Body>
+DEVICE void for_each_quad(int rows, Edge edge, Body body) {
+    const int column = lane_id() * 4;
+    if (edge[column] >= 0)
+#pragma unroll 2
+        for (int row = warp_id(); row < rows; row += THREADS / WARP)
+            body(row, column);
+}
 
-    /* `Plain` and `Transposed` are the main loops for the two layouts of w. */
-    template <class Plain, class Transposed, class Epilogue>
-    moe_status multiply(const moe_launch *launch, const Epilogue &epilogue) const {
-        RowProduct product;
-        if (const moe_status status = prepare(launch, TILE, product))
-            return status;
-        const int64_t pieces = ceil_div(int64_t(epilogue.width), epilogue.piece);
-        dim3 grid = grid_of(product.runs.limit * pieces);
-        grid.z = cut_count();
-        return enqueue(launch,
-                       is_transposed(w) ? multiply_rows<Transposed, Epilogue>
-                                        : multiply_rows<Plain, Epilogue>,
-                       grid, Plain::THREADS, RING_BYTES, product, epilogue, int(pieces));
-    }
+template <int THREADS>
+DEVICE void add_bias(const AnyFloats &bias, Run run, Edge edge) {
+    float added[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        added[i] = bias.get(run.expert, most(edge[lane_id() * 4 + i], 0));
+    for_each_quad<THREADS>(run.rows.count, edge, [&](int row, int column) {
+        const Quad sums = Quad::load(sum_at(row, column));
+        Quad::of({sums[0] + added[0], sums[1] + added[1], sums[2] + added[2], sums[3] + added[3]})
+            .store(sum_at(row, column));
+    });
+    __syncthreads();
+}
 
-    template <template <class, bool> class Loader = VectorLoader, class Epilogue>
-    moe_status multiply_on_tensor_loop(const moe_launch *launch, const Epilogue &epilogue) const {
-        return with_half_type(x.dtype, [&](auto tag) {
-            using T = typename decltype(tag)::type;
-            return multiply<TensorLoop<T, false, false, Loader>,
-                            TensorLoop<T, false, true, Loader>>(launch, epilogue);
+/* blockIdx.z says which cut a block takes. */
+template <class Loop, class Epilogue>
+__global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
+    multiply_rows(RowProduct product, Epilogue epilogue, int spans) {
+    await_earlier_kernels();
+    if (block_number() >= unsigned(product.runs.limit) * spans)
+        return;
+    const Place place = place_in_bands(block_number(), product.runs.limit, spans);
+    const Run run = product.runs.find(place.row, product.fault);
+    if (run.rows.count == 0)
+        return;
+
+    /* Unowned rows are a product of no depth, which reads no index. */
+    const bool owned = run.expert >= 0;
+    multiply_span<Loop>(
+        piece_of(product.pieces, product.span, place.column),
+        [&](int piece) {
+            return Factors{
+                {product.x.first, owned ? product.index : nullptr, product.x.rows,
+                 product.x.columns, product.fault, Edge::of(run.rows), false},
+                {product.w[owned ? run.expert : 0], nullptr, product.w.rows, product.w.columns,
+                 nullptr, epilogue.weight_edge(piece), product.transposed},
+                owned ? piece_of(product.depth, product.cut_length, blockIdx.z) : Range{}};
+        },
+        [&](int piece) {
+            if (product.bias.data && owned && blockIdx.z == 0)
+                add_bias<Loop::THREADS>(product.bias, run, epilogue.weight_edge(piece));
+            if (product.cuts == 1)
+                return epilogue.template finish<Loop::THREADS, typename Loop::Element>(run, piece);
+            float *const to = product.partial(blockIdx.z, piece, run.rows.begin);
+            for_each_quad<Loop::THREADS>(
+                run.rows.count, epilogue.weight_edge(piece), [&](int row, int column) {
+                    Quad::load(sum_at(row, column)).store(to + row * TILE + column);
+                });
         });
+}
+
+constexpr int CUT_THREADS = 256, CUT_ROWS = CUT_THREADS / WARP;
+
+/* A block takes CUT_ROWS rows of a tile: blockIdx.z says which. */
+template <class T, class Epilogue>
+__global__ void __launch_bounds__(CUT_THREADS) finish_cuts(RowProduct product, Epilogue epilogue) {
+    await_earlier_kernels();
+    Run run = product.runs.find(int(blockIdx.y), product.fault);
+    run.rows = after(run.rows, int(blockIdx.z) * CUT_ROWS);
+    run.rows.count = least(run.rows.count, CUT_ROWS);
+    if (run.rows.count <= 0)
+        return;
+    const int piece = int(blockIdx.x);
+    for_each_quad<CUT_THREADS>(
+        run.rows.count, epilogue.weight_edge(piece), [&](int row, int column) {
+            float sums[4] = {};
+#pragma unroll 8
+            for (int cut = 0; cut < product.cuts; cut++) {
+                const Quad part =
+                    Quad::load(product.partial(cut, piece, run.rows.begin + row) + column);
+#pragma unroll
+                for (int i = 0; i < 4; i++)
+                    sums[i] += part[i];
+            }
+            Quad::of(sums).store(sum_at(row, column));
+        });
+    __syncthreads();
+    epilogue.template finish<CUT_THREADS, T>(run, piece);
+}
+
+/* The kernel of a row product on a family of loops. */
+template <class Loops, class Epilogue>
+struct RowKernel {
+    using Args = typename Epilogue::Args;
+
+    static Epilogue epilogue_of(const Args &args, float *scratch) {
+        return {args, is_transposed(args.w) ? Loops::LONGEST_EDGE_ACROSS : TILE, scratch};
+    }
+
+    /* The cuts that end soonest. All their blocks are at work at once. */
+    static int cut_length(const RowProduct &product, int64_t width, int64_t tiles, int64_t places) {
+        constexpr int64_t UNIT = 64, MOST_CUTS = 32; /* a slice of any dtype */
+        constexpr double LAUNCH_MICROSECONDS = 2, PARTIALS_A_MICROSECOND = 4e5;
+        const int64_t rows = product.runs.rows, height = rows * product.pieces / tiles;
+        double soonest = Loops::microseconds(height, product.depth);
+        int64_t best = product.depth;
+        for (int64_t cuts = 2; cuts <= least(places / tiles, MOST_CUTS); cuts++) {
+            const int64_t length = ceil_div(product.depth, cuts * UNIT) * UNIT;
+            const double time = Loops::microseconds(height, length) + LAUNCH_MICROSECONDS +
+                                double(cuts * rows * width) / PARTIALS_A_MICROSECOND;
+            if (time < soonest)
+                soonest = time, best = length;
+        }
+        return int(best);
+    }
+
+    static RowProduct divide(const gpu_device &device, const Args &args) {
+        const RowOperands operands = Epilogue::operands_of(args);
+        RowProduct product = operands.product(device, Loops::HEIGHT);
+        product.pieces = epilogue_of(args, nullptr).pieces.count();
+        const int64_t places = Loops::BLOCKS * device.processors;
+        const int64_t tiles = product.runs.likely() * product.pieces;
+        if (tiles == 0)
+            return product;
+        product.cut_length = cut_length(product, args.w.shape[1], tiles, places);
+        product.cuts = int(ceil_div(int64_t(product.depth), product.cut_length));
+        if (Loops::LOOKS_AHEAD)
+            product.span = ceil_div(
+                product.pieces, ceil_div(product.pieces, span_of(tiles, places, product.depth)));
+        return product;
+    }
+
+    static int64_t partial_floats(const RowProduct &product) {
+        return product.cuts > 1 ? int64_t(product.cuts) * product.pieces * product.runs.rows * TILE
+                                : 0;
+    }
+
+    static int64_t accepts(void *device, const moe_op *op) {
+        const auto &args = args_of<Args>(op);
+        const RowOperands operands = Epilogue::operands_of(args);
+        if (!Loops::take(device, operands.x.dtype) ||
+            !Loops::can_read(operands.x, as_stored(operands.w)) || !Epilogue::can_write(args))
+            return MOE_DECLINE;
+        const RowProduct product = divide(device_of(device), args);
+        return product.runs.table_bytes() +
+               (partial_floats(product) + epilogue_of(args, nullptr).scratch_floats(args)) *
+                   int64_t(sizeof(float));
+    }
+
+    static moe_status run(const moe_launch *launch, const moe_op *op) {
+        const auto &args = args_of<Args>(op);
+        RowProduct product = divide(device_of(launch), args);
+        if (!product.runs.can_walk())
+            if (const moe_status status = product.runs.tabulate(launch))
+                return status;
+        product.partials = product.runs.after_tables(launch);
+        const Epilogue epilogue = epilogue_of(args, product.partials + partial_floats(product));
+
+        const auto multiply = [&](auto tag) {
+            using Loop = typename decltype(tag)::type;
+            const int spans = ceil_div(product.pieces, product.span);
+            dim3 grid = grid_of(int64_t(product.runs.limit) * spans);
+            grid.z = product.cuts;
+            const moe_status status =
+                enqueue(launch, multiply_rows<Loop, Epilogue>, grid, Loop::THREADS,
+                        Loop::SHARED_BYTES, product, epilogue, spans);
+            if (status != MOE_OK || product.cuts == 1)
+                return status;
+            const int shares = ceil_div(least(product.runs.rows, Loop::HEIGHT), CUT_ROWS);
+            return enqueue(launch, finish_cuts<typename Loop::Element, Epilogue>,
+                           dim3(product.pieces, product.runs.limit, shares), CUT_THREADS,
+                           CUT_ROWS * TILE * sizeof(float), product, epilogue);
+        };
+        const int32_t dtype = product.x.first.dtype;
+        const moe_status status = product.transposed
+                                      ? Loops::template with_loop<false, true>(dtype, multiply)
+                                      : Loops::template with_loop<false, false>(dtype, multiply);
+        return status != MOE_OK ? status : epilogue.conclude(launch, args);
+    }
+
+    static constexpr moe_kernel named(const char *name) {
+        return {name, sizeof(Args), accepts, run};
     }
 };
 

@@ -86,6 +86,8 @@ class ShiftingLoader {
     static constexpr bool NEEDS_REGISTERS = true;
     static constexpr int LONGEST_EDGE = ACROSS ? TILE - OCTET : TILE;
 
+    static bool can_read(const moe_tensor &operand) { return loads_by_shifting(operand); }
+
     DEVICE ShiftingLoader(const Operand &operand, Range depth)
         : operand(operand), down(ACROSS ? depth : operand.edge.whole()),
           along(ACROSS ? operand.edge.whole() : depth) {

@@ -118,11 +118,12 @@ DEVICE void consume(Feed &feed, int depth) {
 } // namespace tensor
 
 template <class T, bool LEFT_ACROSS, bool RIGHT_ACROSS, template <class, bool> class RightLoader>
-struct TensorLoop {
+struct TensorLoop : FedLoop {
     using Element = T;
-    static constexpr int THREADS = MATRIX_THREADS, BLOCKS = MATRIX_BLOCKS;
 
-    DEVICE static void multiply(const Operand &left, const Operand &right, Range depth) {
+    DEVICE static void multiply(const Factors &factors) {
+        const Operand &left = factors.left, &right = factors.right;
+        const Range depth = factors.depth;
         using namespace tensor;
         using Right = RightLoader<T, RIGHT_ACROSS>;
         /* Fragments are read a step ahead, if there are registers for two sets. */
@@ -145,10 +146,17 @@ struct TensorLoop {
     }
 };
 
-/* Calls body(Tag<T>()) with the type T of a 16-bit dtype. */
-template <class Body>
-auto with_half_type(int32_t dtype, Body body) {
-    return dtype == MOE_BF16 ? body(Tag<bf16>()) : body(Tag<f16>());
-}
+template <template <class, bool> class RightLoader>
+struct TensorLoops : FedLoops<RightLoader> {
+    static bool take(const void *, int32_t dtype) { return dtype != MOE_F32; }
+    static double microseconds(int64_t, int64_t depth) { return double(depth) / 150; }
+
+    template <bool LEFT_ACROSS, bool RIGHT_ACROSS, class Body>
+    static moe_status with_loop(int32_t dtype, Body body) {
+        return dtype == MOE_BF16
+                   ? body(Tag<TensorLoop<bf16, LEFT_ACROSS, RIGHT_ACROSS, RightLoader>>())
+                   : body(Tag<TensorLoop<f16, LEFT_ACROSS, RIGHT_ACROSS, RightLoader>>());
+    }
+};
 
 #endif

@@ -2,7 +2,17 @@
  *
  * A block computes one tile of left right^T. A main loop (fma_loop.cuh or tensor_loop.cuh)
  * leaves the tile's f32 sums in shared memory, where an epilogue reads them by rows. So an epilogue
- * knows nothing of a vendor's fragments, and its accesses to global memory are whole lines. */
+ * knows nothing of a vendor's fragments, and its accesses to global memory are whole lines.
+ *
+ * A kernel is made from a family of loops, which has one for each dtype and layout:
+ *
+ *     THREADS, BLOCKS, SHARED_BYTES     of a block, and the blocks on a processor
+ *     HEIGHT, LONGEST_EDGE_ACROSS       a tile's rows, and its columns if those are contiguous
+ *     LOOKS_AHEAD                       whether a loop has request(Factors), to start a tile early
+ *     take(device, dtype)
+ *     can_read(left, right)             given with contiguous rows
+ *     microseconds(height, depth)       roughly what a tile takes with a processor to itself
+ *     with_loop<LEFT_ACROSS, RIGHT_ACROSS>(dtype, body)    calls body(Tag<Loop>()) */
 #ifndef MOE_PORTABLE_PRODUCTS_TILE_CUH
 #define MOE_PORTABLE_PRODUCTS_TILE_CUH
 
@@ -68,9 +78,16 @@ struct Operand {
     int stored_rows, stored_columns;
     uint32_t *fault;
     Edge edge;
+    bool across;
 
     /* A row's entry in the index, unchecked. Row -1 has the entry -1. */
     DEVICE int look_up(int row) const { return index && row >= 0 ? index[row] : row; }
+};
+
+/* What a main loop multiplies for one tile. */
+struct Factors {
+    Operand left, right;
+    Range depth;
 };
 
 /* ---- The order of tiles ---- */
@@ -93,6 +110,72 @@ DEVICE Range piece_of(int total, int length, int number) {
     return {number * length, least(length, total - number * length)};
 }
 
+/* Memory is written in sectors of this many bytes. Writing a part of one costs L2 as much as
+ * writing four whole ones. */
+constexpr int SECTOR_BYTES = 32;
+
+/* The columns of one tile. Its first `own` are not the next tile's too. */
+struct TilePiece {
+    Range columns;
+    int own;
+    bool follows; /* whether its first columns are also the tile's before */
+};
+
+/* Cuts a width into tiles. Where rows start anywhere, tiles overlap by a sector, so that each row
+ * can pass from one to the next between two sectors. */
+struct TilePieces {
+    int width, length, overlap;
+
+    __host__ __device__ int count() const {
+        return int(ceil_div(unsigned(most(width - overlap, 1)), unsigned(length - overlap)));
+    }
+
+    DEVICE TilePiece operator[](int number) const {
+        const int begin = number * (length - overlap), rest = width - begin;
+        return {{begin, least(rest, length)},
+                rest > length ? length - overlap : rest,
+                overlap > 0 && number > 0};
+    }
+};
+
+/* The overlap that an output wants. Under a long product, its stores have time to spare. */
+inline int overlap_for(const moe_tensor &output, int64_t depth) {
+    constexpr int LONG_DEPTH_BYTES = 768;
+    const int element = moe_dtype_bytes(output.dtype);
+    return rows_aligned(output, VECTOR_BYTES) || depth * element >= LONG_DEPTH_BYTES
+               ? 0
+               : SECTOR_BYTES / element;
+}
+
+/* How many tiles a block takes in turn, if its loop loads the next under an epilogue. Enough blocks
+ * remain to end evenly. */
+inline int span_of(int64_t tiles, int64_t places, int64_t depth) {
+    constexpr int64_t MOST = 8, LONG_DEPTH = 512, ROUNDS = 4;
+    return depth >= LONG_DEPTH ? 1 : int(most<int64_t>(least(tiles / (ROUNDS * places), MOST), 1));
+}
+
+/* For each tile of a span: multiplies describe(its number), and calls finish(its number). */
+template <class Loop, class Describe, class Finish>
+DEVICE void multiply_span(Range span, Describe describe, Finish finish) {
+    if constexpr (Loop::LOOKS_AHEAD) {
+        Loop loop;
+#pragma unroll 1
+        for (int number = span.begin - 1, last = number + span.count; number <= last; number++) {
+            if (number >= span.begin)
+                loop.multiply(describe(number));
+            if (number < last)
+                loop.request(describe(number + 1));
+            if (number >= span.begin) {
+                finish(number);
+                __syncthreads();
+            }
+        }
+    } else {
+        Loop::multiply(describe(span.begin));
+        finish(span.begin);
+    }
+}
+
 /* ---- The sums ---- */
 
 /* The first sums of a tile, where it has no more. */
@@ -113,22 +196,6 @@ DEVICE void with_corner(int height, int width, Body body) {
 /* An epilogue's thread takes this many consecutive outputs of a row: a vector of 16-bit ones. */
 constexpr int OCTET = 8;
 
-/* How an epilogue's threads share rows of `width` outputs, EACH to a thread. Narrow rows share a
- * warp. */
-template <int THREADS, int EACH = OCTET>
-struct Spread {
-    int lanes, column; /* along a row: the threads, and this one's first output */
-    int top, step;     /* this thread's first row, and the distance to its next */
-
-    DEVICE explicit Spread(int width) {
-        const int shift = 32 - __clz((width - 1) / EACH);
-        lanes = 1 << shift;
-        column = int(threadIdx.x & (lanes - 1)) * EACH;
-        top = int(threadIdx.x >> shift);
-        step = THREADS >> shift;
-    }
-};
-
 constexpr int SUMS_BYTES = TILE * TILE * sizeof(float);
 
 /* The sums fill the 64 KB that AMD gives a block, so a permutation within each row, and no padding,
@@ -138,13 +205,39 @@ DEVICE float *sum_at(int row, int column) {
            (column ^ (row & 3) << 3 ^ (column & 32) >> 3);
 }
 
-DEVICE void read_sums(int row, int column, float (&sums)[OCTET]) {
+/* The sums that lie together. */
+using Quad = Vector<float, 4>;
+
+/* N sums of a row from `column` on, which is a multiple of four if `aligned`. */
+template <int N>
+DEVICE void read_sums(int row, int column, bool aligned, float (&sums)[N]) {
+    if constexpr (N % 4 != 0) {
 #pragma unroll
-    for (int i = 0; i < OCTET; i += 4) {
-        const auto four = Vector<float, 4>::load(sum_at(row, column + i));
+        for (int i = 0; i < N; i++)
+            sums[i] = *sum_at(row, column + i);
+    } else {
+        float found[N + 4];
+        const auto read = [&](int i, int from) {
+            const Quad quad = Quad::load(sum_at(row, from));
 #pragma unroll
-        for (int j = 0; j < 4; j++)
-            sums[i + j] = four[j];
+            for (int j = 0; j < 4; j++)
+                found[i + j] = quad[j];
+        };
+#pragma unroll
+        for (int i = 0; i < N; i += 4)
+            read(i, (column & -4) + i);
+        if (!aligned) {
+            read(N, (column + N - 1) & -4);
+#pragma unroll
+            for (int i = 0; i <= N; i++)
+                found[i] = column & 2 ? +found[i + 2] : +found[i];
+#pragma unroll
+            for (int i = 0; i < N; i++)
+                found[i] = column & 1 ? +found[i + 1] : +found[i];
+        }
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            sums[i] = found[i];
     }
 }
 
