@@ -123,9 +123,9 @@ def bench(cases: set[str], options: argparse.Namespace) -> dict[str, dict[str, A
     command = [options.moe, "bench", "--json", "--no-verify", "--set", "renormalize=1"]
     command += ["--shape", "1,1,1,1,1", "--window", str(options.window), "--kernel", options.kernel]
     output = subprocess.run([*command, *sorted(cases)], stdout=subprocess.PIPE, check=False).stdout
-    if not output:
-        raise SystemExit(2)
-    results = json.loads(output)["results"]
+    results = json.loads(output or "{}").get("results")
+    if results is None:
+        raise SystemExit(2)  # the command has said why
     return {result["case"]: result for result in results if result["status"] == "timed"}
 
 

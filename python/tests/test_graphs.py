@@ -219,7 +219,7 @@ def test_the_adapters_replay_with_other_routing(device):
     assert all(map(torch.equal, results, adapters()))
 
 
-def test_thousands_of_products_of_short_tiles_give_the_same_bits():
+def test_thousands_of_products_of_short_tiles_give_the_same_bits(device):
     """Short tiles are posted as soon as the slowest warp has let go of the last."""
     x, w = torch.randn(56287, 93).bfloat16(), torch.randn(1, 93, 2320).bfloat16().mT
     offsets = torch.tensor([0, len(x)], dtype=torch.int32)
