@@ -31,6 +31,6 @@ moe_add_plugin(moe_backend_opencl
   plugin.c errors.c discovery.c families.c programs.c cache.c launch.c scan.c segments.c parts.c
   route.c route_grad.c plan.c plan_chunks.c plan_sorted.c gather.c combine.c combine_wgrad.c
   matmul.c matmul_wgrad.c act.c act_grad.c ${embedded})
-target_link_libraries(moe_backend_opencl PRIVATE OpenCL::OpenCL Threads::Threads)
+target_link_libraries(moe_backend_opencl PRIVATE OpenCL::OpenCL Threads::Threads m)
 # Drivers leave threads and exit handlers behind, so the plugin and its loader stay mapped.
 target_link_options(moe_backend_opencl PRIVATE LINKER:-z,nodelete)

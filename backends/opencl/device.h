@@ -24,7 +24,7 @@ enum { MAX_KERNELS = 32, MAX_KERNEL_NAME = 32 };
 typedef struct opencl_program {
     int lanes;           /* LANES in kernels/team.cl; 0 if the device does not use this family */
     int tile, tile_rows; /* columns and rows in a tile of a product */
-    int groups_per_core; /* about how many tiles a core works on at once */
+    int groups_per_core; /* how many tiles it takes to keep a core busy */
     const char *tuning;  /* a build option, or NULL */
     cl_program handle;
     cl_uint kernel_count;

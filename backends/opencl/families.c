@@ -53,7 +53,7 @@ static void choose_for_gpu(opencl_device *device, const struct tiling *tiling, b
         (opencl_program){GROUP_LANES, tiling->tile, tiling->tile, tiling->groups_per_core,
                          .tuning = nvidia ? "-cl-nv-maxrregcount=128" : NULL};
     programs[FAMILY_SKINNY] =
-        (opencl_program){GROUP_LANES, SKINNY_TILE, SKINNY_ROWS, .groups_per_core = 6};
+        (opencl_program){GROUP_LANES, SKINNY_TILE, SKINNY_ROWS, .groups_per_core = 16};
     if (with_mma && nvidia >= FIRST_MMA_VERSION)
         programs[FAMILY_MMA] = programs[FAMILY_SHIFTED] =
             (opencl_program){GROUP_LANES, MMA_TILE, MMA_TILE, .groups_per_core = 2};

@@ -3,9 +3,11 @@
 #include <string.h>
 
 enum {
-    RUNS_PER_CORE =
-        8, /* on a vector core: more than one, so that a slow run does not idle the rest */
-    LANES_PER_CORE = 1024 /* that keep a GPU's core busy */
+    /* On a vector core: more than one, so that a slow run does not idle the rest. */
+    RUNS_PER_CORE = 8,
+    /* Teams widen until a GPU's core has this many lanes; fewer, where each adds to a reduction. */
+    LANES_PER_CORE = 1024,
+    REDUCING_LANES_PER_CORE = 256
 };
 
 /* What open_tensor in kernels/tensor.cl takes apart. */
@@ -48,10 +50,12 @@ static const struct opencl_kernel *find_kernel(const opencl_program *program, co
 /* The base-2 logarithm of the lanes in a team. */
 static int fit_team(const opencl_device *device, int64_t group_lanes, int64_t units,
                     opencl_share share) {
+    const int64_t filling =
+        (int64_t)device->cores * (share.reduces ? REDUCING_LANES_PER_CORE : LANES_PER_CORE);
     int log2_lanes = 0;
     for (int64_t lanes = 1; lanes < share.things; lanes *= 2, log2_lanes++) {
         const bool busy = lanes * share.per_lane < share.things;
-        const bool idle_cores = units * lanes < (int64_t)device->cores * LANES_PER_CORE;
+        const bool idle_cores = units * lanes < filling;
         if (lanes < group_lanes ? !busy && !idle_cores : share.reduces || !idle_cores)
             break;
     }

@@ -39,11 +39,6 @@ static inline opencl_share share_pieces(const moe_tensor *rows, bool reduces) {
     return (opencl_share){ceil_div(rows->shape[1], PIECE), 2, reduces};
 }
 
-/* For a unit that is a token's logits. */
-static inline opencl_share share_experts(const moe_tensor *logits) {
-    return (opencl_share){logits->shape[1], 2 * PIECE, true};
-}
-
 /* The units in which every work-item takes one of `count` things. */
 static inline int64_t units_for(const opencl_device *device, int64_t count) {
     return ceil_div(count, device->programs[main_family(device)].lanes);

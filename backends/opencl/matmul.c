@@ -1,7 +1,7 @@
 #include "product.h"
 
-/* The rows an expert, on average, up to which the skinny family beats each of the others. */
-enum { SKINNY_ROWS_BESIDE_MMA = 2, SKINNY_ROWS_BESIDE_TILED = 16 };
+/* The rows an expert, on average, up to which skinny beats mma and tiled. */
+enum { SKINNY_ROWS_BESIDE_MMA = 3, SKINNY_ROWS_BESIDE_TILED = 24 };
 
 typedef struct matmul_layout {
     int64_t units;
@@ -32,17 +32,19 @@ static matmul_layout lay_out(opencl_family family, const opencl_device *device,
     return layout;
 }
 
-static bool has_few_rows(const opencl_device *device, const moe_matmul_args *args) {
-    const bool has_mma = family_reads(device, FAMILY_SHIFTED, &args->x, &args->w);
-    return args->out.shape[0] <=
-           args->w.shape[0] * (has_mma ? SKINNY_ROWS_BESIDE_MMA : SKINNY_ROWS_BESIDE_TILED);
+/* shifted is always sooner, as skinny reads unaligned rows word by word. */
+static int64_t most_skinny_rows(const opencl_device *device, const moe_tensor *x,
+                                const moe_tensor *w) {
+    if (family_reads(device, FAMILY_MMA, x, w))
+        return w->shape[0] * SKINNY_ROWS_BESIDE_MMA;
+    return family_reads(device, FAMILY_SHIFTED, x, w) ? 0 : w->shape[0] * SKINNY_ROWS_BESIDE_TILED;
 }
 
 static int64_t accepts(opencl_family family, const opencl_device *device, const moe_op *op) {
     const moe_matmul_args *args = (const moe_matmul_args *)op;
     const moe_tensor w = stored_weights(args);
     if (!family_reads(device, family, &args->x, &w) ||
-        (family == FAMILY_SKINNY && !has_few_rows(device, args)))
+        (family == FAMILY_SKINNY && args->out.shape[0] > most_skinny_rows(device, &args->x, &w)))
         return MOE_DECLINE;
     return (int64_t)lay_out(family, device, args, (moe_mem){0}).end.offset;
 }

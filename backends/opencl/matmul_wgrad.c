@@ -1,7 +1,7 @@
 #include "product.h"
 
 /* Of the bias gradient. A long run makes teams narrow, so neighbours read the same cache lines. */
-enum { ROWS_PER_LANE = 64 };
+enum { ROWS_PER_LANE = 16 };
 
 /* dw or dbias, as matrices with contiguous rows. */
 typedef struct gradient {

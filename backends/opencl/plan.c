@@ -8,7 +8,7 @@ enum {
 };
 
 typedef struct plan_layout {
-    int32_t align, capacity, top_k, experts, last_key, digit_shift, batch_slots;
+    int32_t align, capacity, top_k, experts, last_key, digit_shift, digit_mask, batch_slots;
 } plan_layout;
 
 /* The sort by one digit. */
@@ -28,6 +28,7 @@ static plan_pass take_pass(moe_mem *scratch, plan_layout layout, int64_t slots, 
                            int32_t digits) {
     plan_pass pass = {.layout = layout};
     pass.layout.digit_shift = shift;
+    pass.layout.digit_mask = digits > layout.last_key >> shift ? -1 : digits - 1;
     pass.layout.batch_slots = (digits / BATCH_STEP + 1) * BATCH_STEP;
     const int64_t batches = larger(ceil_div(slots, pass.layout.batch_slots), 1);
     pass.tally = take_scratch(scratch, MOE_I32, digits, batches);

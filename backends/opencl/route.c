@@ -1,5 +1,7 @@
 #include "launch.h"
 
+#include <math.h>
+
 typedef struct route_scratch {
     moe_tensor keys, group_keys, kept_groups;
     moe_mem end;
@@ -23,6 +25,12 @@ static int64_t accepts(void *device, const moe_op *op) {
     return (int64_t)divide_scratch((const moe_route_args *)op, (moe_mem){0}).end.offset;
 }
 
+/* Each choice costs a pass over the team's lanes and one over a lane's experts. They weigh about
+ * the same with this many. */
+static opencl_share share_experts(int64_t experts) {
+    return (opencl_share){experts, (int)fmax(2 * sqrt((double)experts), 2 * PIECE), true};
+}
+
 static moe_status run(const moe_launch *launch, const moe_op *op) {
     const moe_route_args *args = (const moe_route_args *)op;
     const route_scratch scratch = divide_scratch(args, launch->scratch);
@@ -33,7 +41,7 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
                                &args->slot_numbers},
                               &args->routing,
                               sizeof args->routing};
-    return enqueue_teams(launch, &call, share_experts(&args->logits));
+    return enqueue_teams(launch, &call, share_experts(args->logits.shape[1]));
 }
 
 const moe_kernel opencl_route = {"team.route", sizeof(moe_route_args), accepts, run};

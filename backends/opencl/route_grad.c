@@ -1,5 +1,7 @@
 #include "launch.h"
 
+enum { EXPERTS_PER_LANE = 4 * PIECE };
+
 /* A double for each logit, if a token has more slots than one window. */
 static moe_tensor take_sums(moe_mem *scratch, const moe_route_grad_args *args) {
     if (args->ids.shape[1] <= SLOT_WINDOW)
@@ -24,7 +26,8 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
                                &args->dlogits, &args->weights, &sums},
                               &args->routing,
                               sizeof args->routing};
-    return enqueue_teams(launch, &call, share_experts(&args->dlogits));
+    return enqueue_teams(launch, &call,
+                         (opencl_share){args->dlogits.shape[1], EXPERTS_PER_LANE, true});
 }
 
 const moe_kernel opencl_route_grad = {"team.route_grad", sizeof(moe_route_grad_args), accepts, run};

@@ -91,14 +91,6 @@ INLINE void load_fragment(uint fragment[4], uint panel, bool deep, bool k_first,
 INLINE uint warp_row(void) { return LANE / 32 % 2 * 16; }
 INLINE uint warp_column(void) { return LANE / 64 % 2 * 64; }
 
-INLINE void multiply_fragments(int type, uint a[4][4], uint b[4][4], float sums[4][8][4]) {
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-#pragma unroll
-        for (int j = 0; j < 8; j++)
-            multiply_add(type, sums[i][j], a[i], b[j / 2] + j % 2 * 2);
-}
-
 INLINE void sweep(int type, uint pair, bool a_deep, bool b_deep, uint k, float sums[4][8][4]) {
     uint a[4][4], b[4][4];
 #pragma unroll
@@ -106,14 +98,15 @@ INLINE void sweep(int type, uint pair, bool a_deep, bool b_deep, uint k, float s
         load_fragment(a[i], pair, a_deep, false, warp_row() + 32 * i, k);
         load_fragment(b[i], pair + PANEL_BYTES, b_deep, true, warp_column() + 16 * i, k);
     }
-    if (type == BF16)
-        multiply_fragments(BF16, a, b, sums);
-    else
-        multiply_fragments(F16, a, b, sums);
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+#pragma unroll
+        for (int j = 0; j < 8; j++)
+            multiply_add(type, sums[i][j], a[i], b[j / 2] + j % 2 * 2);
 }
 
-INLINE void main_loop(Product product, bool a_deep, bool b_deep, uint ring, float sums[4][8][4]) {
-    const int type = product.a.matrix.type;
+INLINE void main_loop(int type, Product product, bool a_deep, bool b_deep, uint ring,
+                      float sums[4][8][4]) {
     Loader a, b;
     start_loader(&a, product.a, a_deep);
     start_loader(&b, product.b, b_deep);
@@ -166,7 +159,10 @@ INLINE void multiply(Product product, bool a_deep, bool b_deep, local uint4 *sta
 #pragma unroll
     for (int i = 0; i < 4 * 8 * 4; i++)
         sums[i / 32][i / 4 % 8][i % 4] = 0;
-    main_loop(product, a_deep, b_deep, shared_address(stage), sums);
+    if (product.a.matrix.type == BF16)
+        main_loop(BF16, product, a_deep, b_deep, shared_address(stage), sums);
+    else
+        main_loop(F16, product, a_deep, b_deep, shared_address(stage), sums);
 
     local float *band = (local float *)stage;
     stage_band(sums, band);

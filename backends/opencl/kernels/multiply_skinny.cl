@@ -7,20 +7,22 @@
 #define SLICES (DEPTH / PIECE)
 #define STAGE(stage) local float8 stage[SLICES * TILE_ROWS * TILE / PIECE]
 
-INLINE void sweep(int type, const Bits a[TILE_ROWS], const Bits b[PIECE], bool b_deep,
+INLINE void sweep(int type, int rows, const Bits a[TILE_ROWS], const Bits b[PIECE], bool b_deep,
                   float sums[TILE_ROWS][PIECE]) {
-    float x[TILE_ROWS][PIECE], w[PIECE];
+    float x[PIECE], w[PIECE][PIECE];
 #pragma unroll
-    for (int m = 0; m < TILE_ROWS; m++)
-        vstore8(widen(a[m], type), 0, x[m]);
+    for (int i = 0; i < PIECE; i++)
+        vstore8(widen(b[i], type), 0, w[i]);
 #pragma unroll
-    for (int i = 0; i < PIECE; i++) {
-        vstore8(widen(b[i], type), 0, w);
+    for (int m = 0; m < TILE_ROWS; m++) {
+        if (m >= rows)
+            continue;
+        vstore8(widen(a[m], type), 0, x);
 #pragma unroll
-        for (int m = 0; m < TILE_ROWS; m++)
+        for (int i = 0; i < PIECE; i++)
 #pragma unroll
             for (int j = 0; j < PIECE; j++)
-                sums[m][b_deep ? i : j] += x[m][b_deep ? j : i] * w[j];
+                sums[m][b_deep ? i : j] += x[b_deep ? j : i] * w[i][j];
     }
 }
 
@@ -46,7 +48,7 @@ INLINE void multiply(Product product, bool a_deep, bool b_deep, local float8 *st
 #pragma unroll
         for (int m = 0; m < TILE_ROWS; m++)
             a[m] = fetch(product.a.matrix, sources[m], k + slice * PIECE);
-        sweep(product.a.matrix.type, a, b, b_deep, sums);
+        sweep(product.a.matrix.type, product.out.rows, a, b, b_deep, sums);
     }
 
 #pragma unroll

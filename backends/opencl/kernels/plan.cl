@@ -7,7 +7,7 @@ typedef struct {
     int align, capacity, top_k;
     int experts; /* L */
     int last_key;
-    int digit_shift;
+    int digit_shift, digit_mask;
     int batch_slots; /* a multiple of LANES */
 } Layout;
 
@@ -15,8 +15,8 @@ typedef struct {
  * first two, in the order that it leaves them, and is absent if one pass is enough. */
 enum { KEY, SLOT, PLACE_IN_BATCH };
 
-INLINE int digit_of(Layout layout, Tensor tally, int key) {
-    return (key >> layout.digit_shift) % tally.rows;
+INLINE int digit_of(Layout layout, int key) {
+    return key >> layout.digit_shift & layout.digit_mask;
 }
 
 INLINE int expert_of_slot(Tensor ids, Tensor tokens, Tensor expert_map, int token_count,
@@ -95,7 +95,7 @@ plan_count(LAUNCH, TENSOR(ids), TENSOR(tokens), TENSOR(expert_map), TENSOR(slot_
                               : expert_of_slot(ids, tokens, expert_map, slot_offsets.columns - 1,
                                                layout.experts, i);
                 key = key < 0 ? layout.last_key : key;
-                digit = digit_of(layout, tally, key);
+                digit = digit_of(layout, key);
                 ints(places, KEY)[i] = key;
                 ints(places, SLOT)[i] = first_pass ? i : ints(sorted, SLOT)[i];
             }
@@ -111,7 +111,7 @@ plan_count(LAUNCH, TENSOR(ids), TENSOR(tokens), TENSOR(expert_map), TENSOR(slot_
 
 /* Where the pass puts the i-th slot that it met. */
 INLINE int position_of(Layout layout, Tensor tally, Tensor places, int i) {
-    const int digit = digit_of(layout, tally, ints(places, KEY)[i]);
+    const int digit = digit_of(layout, ints(places, KEY)[i]);
     return ints(tally, digit)[i / layout.batch_slots] + ints(places, PLACE_IN_BATCH)[i];
 }
 

@@ -160,7 +160,7 @@ route(LAUNCH, TENSOR(logits), TENSOR(bias), TENSOR(keys), TENSOR(group_keys), TE
     OPEN(slot_numbers);
     TEAM(team);
     EACH_TEAM_UNIT(team, token) {
-        const Scores scores = prepare_scores(team, logits, token, routing.score);
+        const Scores scores = prepare_scores(team, logits, token, routing.score, present(keys));
         EACH_IN(team, expert, keys.columns) {
             floats(keys, token)[expert] =
                 (float)score_of(scores, expert).p + (present(bias) ? floats(bias, 0)[expert] : 0);

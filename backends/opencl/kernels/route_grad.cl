@@ -53,14 +53,26 @@ INLINE bool score_gradient(Totals totals, Tensor ids, Tensor dweights, int token
     return earliest;
 }
 
+/* Gives every expert the gradient of one that was not chosen, which only a softmax has. */
+INLINE void store_unchosen(Team team, Scores scores, Totals totals, Tensor add, Tensor dlogits) {
+    const bool softmax = present(scores.logits) && scores.kind == SOFTMAX && totals.routed;
+    const float factor = -totals.mean / scores.sum, largest = scores.largest;
+    EACH_PIECE(team, column, dlogits) {
+        float8 sums = present(add) ? load_piece(add, scores.token, column) : 0;
+        if (softmax)
+            sums += factor * exp(load_piece(scores.logits, scores.token, column) - largest);
+        store_piece(dlogits, scores.token, column, sums);
+    }
+}
+
 /* `p` is the expert's score, for use without logits. */
-INLINE void store_gradient(Scores scores, Totals totals, Tensor add, Tensor dlogits, int expert,
-                           precise p, precise dp) {
+INLINE void store_chosen(Scores scores, Totals totals, Tensor add, Tensor dlogits, int expert,
+                         precise p, precise dp) {
     const bool softmax = scores.kind == SOFTMAX;
     float sum = 0;
     if (!present(scores.logits))
         sum = p * dp;
-    else if (softmax ? totals.routed : dp != 0) /* a logit that played no part may be NaN */
+    else if (softmax || dp != 0) /* a logit that played no part may be NaN */
         sum = score_of(scores, expert).slope * (softmax ? dp - totals.mean : dp);
     sum += present(add) ? floats(add, scores.token)[expert] : 0;
     store(dlogits, scores.token, expert, sum);
@@ -78,15 +90,12 @@ route_grad(LAUNCH, TENSOR(logits), TENSOR(ids), TENSOR(dweights), TENSOR(add), T
     OPEN(sums);
     TEAM(team);
     EACH_TEAM_UNIT(team, token) {
-        const Scores scores = prepare_scores(team, logits, token, routing.score);
+        const Scores scores = prepare_scores(team, logits, token, routing.score, false);
         const Totals totals =
             slot_totals(team, scores, ids, weights, dweights, dlogits.columns, routing);
         global precise *so_far = (global precise *)floats(sums, token);
-        EACH_IN(team, expert, dlogits.columns) {
-            store_gradient(scores, totals, add, dlogits, expert, 0, 0);
-            if (present(sums))
-                so_far[expert] = 0;
-        }
+        EACH_IN(team, expert, sums.columns) { so_far[expert] = 0; }
+        store_unchosen(team, scores, totals, add, dlogits);
         for (long first = 0; first < ids.columns; first += SLOT_WINDOW) {
             const Span window = {first, min(first + SLOT_WINDOW, (long)ids.columns)};
             team_sync();
@@ -98,8 +107,8 @@ route_grad(LAUNCH, TENSOR(logits), TENSOR(ids), TENSOR(dweights), TENSOR(add), T
                     continue;
                 if (present(sums))
                     dp = so_far[expert] += dp;
-                store_gradient(scores, totals, add, dlogits, expert,
-                               factor_at(weights, slot) / routing.scale, dp);
+                store_chosen(scores, totals, add, dlogits, expert,
+                             factor_at(weights, slot) / routing.scale, dp);
             }
         }
     }

@@ -28,13 +28,33 @@ typedef struct {
     precise largest, sum; /* of a softmax */
 } Scores;
 
-INLINE Scores prepare_scores(Team team, Tensor logits, int token, int kind) {
-    const int experts = kind == SOFTMAX ? logits.columns : 0;
+/* Those past the last expert read as -inf. */
+INLINE float8 load_logits(Tensor logits, int token, int column) {
+    const int8 experts = column + (int8)(0, 1, 2, 3, 4, 5, 6, 7);
+    return experts < logits.columns ? load_piece(logits, token, column) : (float8)(-INFINITY);
+}
+
+/* Only keys need every term of a softmax's sum to be precise. */
+INLINE Scores prepare_scores(Team team, Tensor logits, int token, int kind, bool for_keys) {
+    Tensor terms = logits;
+    terms.columns = kind == SOFTMAX ? logits.columns : 0;
     float largest = -INFINITY;
-    EACH_IN(team, expert, experts) { largest = fmax(largest, load(logits, token, expert)); }
+    EACH_PIECE(team, column, terms) {
+        const float8 piece = load_logits(logits, token, column);
+        const float4 four = fmax(piece.lo, piece.hi);
+        largest = fmax(largest, fmax(fmax(four.x, four.y), fmax(four.z, four.w)));
+    }
     largest = team_largest(team, largest);
     precise sum = 0;
-    EACH_IN(team, expert, experts) { sum += exp((precise)load(logits, token, expert) - largest); }
+    if (for_keys) {
+        EACH_IN(team, expert, terms.columns) {
+            sum += exp((precise)load(logits, token, expert) - largest);
+        }
+    } else {
+        EACH_PIECE(team, column, terms) {
+            sum += sum_of(exp(load_logits(logits, token, column) - largest));
+        }
+    }
     const Scores scores = {logits, token, kind, largest, team_precise_sum(team, sum)};
     return scores;
 }

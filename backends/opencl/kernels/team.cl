@@ -83,8 +83,9 @@ INLINE void team_sync(void) { barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE
         values[LANE] = value;                                                                      \
         barrier(CLK_LOCAL_MEM_FENCE);                                                              \
         type partial = values[own];                                                                \
-        _Pragma("unroll 1") for (int i = 8; i < team.lanes; i += 8) partial =                      \
-            fold(partial, values[own + i]);                                                        \
+        for (int i = 8; i < LANES; i += 8)                                                         \
+            if (i < team.lanes)                                                                    \
+                partial = fold(partial, values[own + i]);                                          \
         partials[LANE] = partial;                                                                  \
         barrier(CLK_LOCAL_MEM_FENCE);                                                              \
         type total = partials[first];                                                              \
