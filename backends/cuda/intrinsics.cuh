@@ -6,9 +6,9 @@
 
 #define DEVICE __device__ __forceinline__
 
-/* Every thread of every kernel calls this before it touches global memory. It also lets the next
- * kernel start, up to the same point. Kernels take no `const __restrict__` pointer, as the compiler
- * may move a load through one above this wait. */
+/* Every thread of every kernel calls this before it touches global memory that an earlier one may
+ * still use. It also lets the next kernel start, up to the same point. Kernels take no
+ * `const __restrict__` pointer, as the compiler may move a load through one above this wait. */
 DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");

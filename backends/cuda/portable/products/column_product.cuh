@@ -42,9 +42,20 @@ __global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
     const auto place_of = [&](int number) {
         return place_in_bands(number, division.row_tiles, division.column_tiles);
     };
+    const Range span = piece_of(division.row_tiles * division.column_tiles, division.span,
+                                int(block_number() % division.spans));
+    if (depth.count == 0) {
+#pragma unroll 1
+        for (int number = span.begin; number < span.begin + span.count; number++) {
+            const Place place = place_of(number);
+            write_zeros<Loop::THREADS, typename Loop::Element>(
+                out[matrix], piece_of(out.rows, Loop::HEIGHT, place.row),
+                division.pieces[place.column]);
+        }
+        return;
+    }
     multiply_span<Loop>(
-        piece_of(division.row_tiles * division.column_tiles, division.span,
-                 int(block_number() % division.spans)),
+        span,
         [&](int number) {
             const Place place = place_of(number);
             return Factors{left.operand(piece_of(out.rows, Loop::HEIGHT, place.row), fault),

@@ -139,8 +139,9 @@ constexpr int CUT_THREADS = 256, CUT_ROWS = CUT_THREADS / WARP;
 /* A block takes CUT_ROWS rows of a tile: blockIdx.z says which. */
 template <class T, class Epilogue>
 __global__ void __launch_bounds__(CUT_THREADS) finish_cuts(RowProduct product, Epilogue epilogue) {
-    await_earlier_kernels();
+    /* It starts once multiply_rows has awaited all before it, so the offsets are final. */
     Run run = product.runs.find(int(blockIdx.y), product.fault);
+    await_earlier_kernels();
     run.rows = after(run.rows, int(blockIdx.z) * CUT_ROWS);
     run.rows.count = least(run.rows.count, CUT_ROWS);
     if (run.rows.count <= 0)

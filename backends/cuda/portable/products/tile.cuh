@@ -200,9 +200,12 @@ constexpr int SUMS_BYTES = TILE * TILE * sizeof(float);
 
 /* The sums fill the 64 KB that AMD gives a block, so a permutation within each row, and no padding,
  * keeps the banks apart. It leaves aligned runs of four together. */
+DEVICE uint32_t sum_offset(uint32_t row, uint32_t column) {
+    return row * TILE * 4 + ((column * 4 ^ (column & 32) >> 1) ^ (row & 3) << 5);
+}
+
 DEVICE float *sum_at(int row, int column) {
-    return reinterpret_cast<float *>(dynamic_shared()) + row * TILE +
-           (column ^ (row & 3) << 3 ^ (column & 32) >> 3);
+    return reinterpret_cast<float *>(dynamic_shared() + sum_offset(row, column));
 }
 
 /* The sums that lie together. */

@@ -78,18 +78,31 @@ DEVICE void write_sums(Rows<T> out, int rows, TilePiece piece, int first = 0,
     });
 }
 
-/* Likewise to a matrix of T or of f32. */
+/* Calls body(a tile's corner in a matrix of T or of f32). */
+template <class T, class Body>
+DEVICE void with_corner_in(const AnyFloats &out, Range rows, TilePiece piece, Body body) {
+    const int64_t at = rows.begin * out.stride + piece.columns.begin;
+    if (sizeof(T) == sizeof(float) || out.dtype != MOE_F32)
+        body(Rows<T>{static_cast<T *>(out.data) + at, out.stride});
+    else
+        body(Rows<float>{static_cast<float *>(out.data) + at, out.stride});
+}
+
 template <int THREADS, class T>
 DEVICE void write_sums_as(const AnyFloats &out, Range rows, TilePiece piece, bool accumulate) {
-    const auto write = [&](auto *data) {
-        using Out = std::remove_pointer_t<decltype(data)>;
-        const Rows<Out> corner = {data + rows.begin * out.stride + piece.columns.begin, out.stride};
+    with_corner_in<T>(out, rows, piece, [&](auto corner) {
         write_sums<THREADS>(corner, rows.count, piece, 0, accumulate);
-    };
-    if (sizeof(T) == sizeof(float) || out.dtype != MOE_F32)
-        write(static_cast<T *>(out.data));
-    else
-        write(static_cast<float *>(out.data));
+    });
+}
+
+template <int THREADS, class T>
+DEVICE void write_zeros(const AnyFloats &out, Range rows, TilePiece piece) {
+    with_corner_in<T>(out, rows, piece, [&](auto corner) {
+        write_rows<THREADS>(corner, rows.count, piece, [](int, int, bool, auto &values) {
+            for (float &value : values)
+                value = 0.0f;
+        });
+    });
 }
 
 #endif
