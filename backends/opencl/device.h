@@ -25,6 +25,7 @@ typedef struct opencl_program {
     int lanes;           /* LANES in kernels/team.cl; 0 if the device does not use this family */
     int tile, tile_rows; /* columns and rows in a tile of a product */
     int groups_per_core; /* how many tiles it takes to keep a core busy */
+    int shortest_part;   /* the depth that takes about as long as launching sum_parts */
     const char *tuning;  /* a build option, or NULL */
     cl_program handle;
     cl_uint kernel_count;

@@ -50,13 +50,17 @@ static void choose_for_gpu(opencl_device *device, const struct tiling *tiling, b
     opencl_program *programs = device->programs;
     /* On NVIDIA's cores, this many registers leave room for two tiles at once. */
     programs[FAMILY_TILED] =
-        (opencl_program){GROUP_LANES, tiling->tile, tiling->tile, tiling->groups_per_core,
-                         .tuning = nvidia ? "-cl-nv-maxrregcount=128" : NULL};
-    programs[FAMILY_SKINNY] =
-        (opencl_program){GROUP_LANES, SKINNY_TILE, SKINNY_ROWS, .groups_per_core = 16};
-    if (with_mma && nvidia >= FIRST_MMA_VERSION)
-        programs[FAMILY_MMA] = programs[FAMILY_SHIFTED] =
-            (opencl_program){GROUP_LANES, MMA_TILE, MMA_TILE, .groups_per_core = 2};
+        (opencl_program){GROUP_LANES,         tiling->tile,
+                         tiling->tile,        tiling->groups_per_core,
+                         .shortest_part = 64, .tuning = nvidia ? "-cl-nv-maxrregcount=128" : NULL};
+    programs[FAMILY_SKINNY] = (opencl_program){GROUP_LANES, SKINNY_TILE, SKINNY_ROWS,
+                                               .groups_per_core = 16, .shortest_part = 128};
+    if (!with_mma || nvidia < FIRST_MMA_VERSION)
+        return;
+    programs[FAMILY_MMA] = (opencl_program){GROUP_LANES, MMA_TILE, MMA_TILE, .groups_per_core = 2,
+                                            .shortest_part = 256};
+    programs[FAMILY_SHIFTED] = (opencl_program){GROUP_LANES, MMA_TILE, MMA_TILE,
+                                                .groups_per_core = 2, .shortest_part = 128};
 }
 
 moe_status choose_families(opencl_device *device, moe_error *error) {
@@ -78,7 +82,7 @@ moe_status choose_families(opencl_device *device, moe_error *error) {
     if (wants_tiled || (automatic && tiling && (type & CL_DEVICE_TYPE_GPU)))
         choose_for_gpu(device, tiling, automatic);
     else
-        device->programs[FAMILY_VECTOR] =
-            (opencl_program){1, VECTOR_TILE, VECTOR_TILE, .groups_per_core = 1};
+        device->programs[FAMILY_VECTOR] = (opencl_program){
+            1, VECTOR_TILE, VECTOR_TILE, .groups_per_core = 1, .shortest_part = 256};
     return MOE_OK;
 }

@@ -1,15 +1,13 @@
 /* Cuts long sums into parts when a call has too few of them to fill the device. */
 #include "product.h"
 
-enum {
-    SHORTEST_PART = 256, /* anything shorter is over before sum_parts could be launched */
-    PARTS_PER_LANE = 8
-};
+enum { PARTS_PER_LANE = 8 };
 
 int64_t count_parts(const opencl_device *device, opencl_family family, int64_t units,
                     int64_t depth) {
-    const int64_t room = (int64_t)device->cores * device->programs[family].groups_per_core;
-    return larger(smaller(room / larger(units, 1), depth / SHORTEST_PART), 1);
+    const opencl_program *program = &device->programs[family];
+    const int64_t room = (int64_t)device->cores * program->groups_per_core;
+    return larger(smaller(room / larger(units, 1), depth / program->shortest_part), 1);
 }
 
 moe_tensor take_partials(moe_mem *scratch, const moe_tensor *out, int64_t parts) {

@@ -1,4 +1,5 @@
-/* dweights[s] = dot(the slot's row of src, its token's row of dout); a unit is a token. */
+/* dweights[s] = dot(the slot's row of src, its token's row of dout). A unit is four slots of a
+ * token, or all of them with slot_offsets. */
 
 INLINE float4 four_dots(Team team, Tensor src, const int rows[4], Tensor dout, int token) {
     float dots[4] = {0, 0, 0, 0};
@@ -25,7 +26,7 @@ INLINE void zero_slots(Tensor dweights, int begin, int end) {
  * one's. */
 KERNEL(LANES)
 combine_wgrad(LAUNCH, TENSOR(src), TENSOR(row_of_slot), TENSOR(slot_offsets), TENSOR(dout),
-              TENSOR(dweights)) {
+              TENSOR(dweights), int token_units) {
     OPEN(src);
     OPEN(row_of_slot);
     OPEN(slot_offsets);
@@ -34,7 +35,8 @@ combine_wgrad(LAUNCH, TENSOR(src), TENSOR(row_of_slot), TENSOR(slot_offsets), TE
     TEAM(team);
     const int slot_count = elements(dweights);
     const Span bounds = {0, src.rows};
-    EACH_TEAM_UNIT(team, token) {
+    EACH_TEAM_UNIT(team, unit) {
+        const int token = (uint)unit / token_units, quad = (uint)unit % token_units;
         Span slots = {0, 0};
         if (token < dout.rows) {
             slots = token_slots(row_of_slot, slot_offsets, token);
@@ -42,7 +44,7 @@ combine_wgrad(LAUNCH, TENSOR(src), TENSOR(row_of_slot), TENSOR(slot_offsets), TE
             zero_slots(dweights, 0, clamped(slot_offsets, 0, 0, slot_count));
             zero_slots(dweights, clamped(slot_offsets, dout.rows, 0, slot_count), slot_count);
         }
-        for (long first = slots.begin; first < slots.end; first += 4) {
+        for (long first = slots.begin + 4 * quad; first < slots.end; first += 4L * token_units) {
             int rows[4];
             lookup_rows(row_of_slot, first, slots, bounds, INT_MAX, rows);
             const float4 dots = team_sum4(team, four_dots(team, src, rows, dout, token));
