@@ -21,13 +21,25 @@ struct Activate : PlainEpilogue {
         return {args.x, args.index, args.offsets, args.w, args.bias, false};
     }
 
+    static moe_tensor ups_of(const Args &args) {
+        moe_tensor ups = args.h;
+        if (args.activation.gate_layout == MOE_GATE_CONCATENATED)
+            ups.mem.offset += uint64_t(args.a.shape[1]) * moe_dtype_bytes(args.a.dtype);
+        return ups;
+    }
+
+    /* In 16 bits, unaligned rows take longer to write from here than in a kernel of their own. */
+    static bool can_write(const Args &args) {
+        constexpr int FEW = 1 << 18; /* outputs, which take less than that kernel's launch */
+        return args.a.dtype == MOE_F32 || moe_elements(&args.a) <= FEW ||
+               (rows_aligned(args.a, VECTOR_BYTES) && rows_aligned(args.h, VECTOR_BYTES) &&
+                rows_aligned(ups_of(args), VECTOR_BYTES));
+    }
+
     static TilePieces pieces_of(const Args &args) {
         const int32_t layout = args.activation.gate_layout;
-        moe_tensor ups = args.h;
-        if (layout == MOE_GATE_CONCATENATED)
-            ups.mem.offset += uint64_t(args.a.shape[1]) * moe_dtype_bytes(args.a.dtype);
         int overlap = 0;
-        for (const moe_tensor &output : {args.a, args.h, ups})
+        for (const moe_tensor &output : {args.a, args.h, ups_of(args)})
             overlap = most(overlap, overlap_for(output, args.w.shape[2]));
         return {int(args.a.shape[1]), layout == MOE_GATE_NONE ? TILE : HALF_TILE, overlap};
     }

@@ -37,23 +37,17 @@ __global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
         return;
     const Range depth =
         division.split ? division.runs[matrix].rows : division.runs.find_rows(matrix, fault);
-    if (depth.count == 0 && (accumulate || division.split))
+    if (depth.count == 0) {
+        if (!accumulate && !division.split)
+            write_zeros<Loop::THREADS>(out[matrix], out.rows, out.columns,
+                                       block_number() % division.spans, division.spans);
         return;
+    }
     const auto place_of = [&](int number) {
         return place_in_bands(number, division.row_tiles, division.column_tiles);
     };
     const Range span = piece_of(division.row_tiles * division.column_tiles, division.span,
                                 int(block_number() % division.spans));
-    if (depth.count == 0) {
-#pragma unroll 1
-        for (int number = span.begin; number < span.begin + span.count; number++) {
-            const Place place = place_of(number);
-            write_zeros<Loop::THREADS, typename Loop::Element>(
-                out[matrix], piece_of(out.rows, Loop::HEIGHT, place.row),
-                division.pieces[place.column]);
-        }
-        return;
-    }
     multiply_span<Loop>(
         span,
         [&](int number) {

@@ -78,31 +78,43 @@ DEVICE void write_sums(Rows<T> out, int rows, TilePiece piece, int first = 0,
     });
 }
 
-/* Calls body(a tile's corner in a matrix of T or of f32). */
-template <class T, class Body>
-DEVICE void with_corner_in(const AnyFloats &out, Range rows, TilePiece piece, Body body) {
-    const int64_t at = rows.begin * out.stride + piece.columns.begin;
-    if (sizeof(T) == sizeof(float) || out.dtype != MOE_F32)
-        body(Rows<T>{static_cast<T *>(out.data) + at, out.stride});
-    else
-        body(Rows<float>{static_cast<float *>(out.data) + at, out.stride});
-}
-
+/* Likewise to a matrix of T or of f32. */
 template <int THREADS, class T>
 DEVICE void write_sums_as(const AnyFloats &out, Range rows, TilePiece piece, bool accumulate) {
-    with_corner_in<T>(out, rows, piece, [&](auto corner) {
+    const auto write = [&](auto *data) {
+        using Out = std::remove_pointer_t<decltype(data)>;
+        const Rows<Out> corner = {data + rows.begin * out.stride + piece.columns.begin, out.stride};
         write_sums<THREADS>(corner, rows.count, piece, 0, accumulate);
-    });
+    };
+    if (sizeof(T) == sizeof(float) || out.dtype != MOE_F32)
+        write(static_cast<T *>(out.data));
+    else
+        write(static_cast<float *>(out.data));
 }
 
-template <int THREADS, class T>
-DEVICE void write_zeros(const AnyFloats &out, Range rows, TilePiece piece) {
-    with_corner_in<T>(out, rows, piece, [&](auto corner) {
-        write_rows<THREADS>(corner, rows.count, piece, [](int, int, bool, auto &values) {
-            for (float &value : values)
-                value = 0.0f;
-        });
-    });
+/* Zeroes one of `shares` equal parts of a matrix's rows, as one row if they have no gaps. */
+template <int THREADS>
+DEVICE void write_zeros(const AnyFloats &out, int rows, int columns, int share, int shares) {
+    constexpr int N = VECTOR_LENGTH<uint16_t>;
+    const int halves = out.dtype == MOE_F32 ? 2 : 1;
+    const Range own = piece_of(rows, int(ceil_div(unsigned(rows), unsigned(shares))), share);
+    const bool joined = out.stride == columns;
+    const int64_t length = int64_t(joined ? own.count : 1) * columns * halves;
+    const int lanes = joined ? THREADS : WARP, lane = int(threadIdx.x) % lanes;
+    const int lines = joined ? least(own.count, 1) : own.count;
+    for (int line = int(threadIdx.x) / lanes; line < lines; line += THREADS / lanes) {
+        uint16_t *const to =
+            static_cast<uint16_t *>(out.data) + (own.begin + line) * out.stride * halves;
+        const int64_t head =
+            least<int64_t>(-(reinterpret_cast<uintptr_t>(to) / 2) % (SECTOR_BYTES / 2), length);
+        const int64_t tail = head + (length - head) / N * N;
+        for (int64_t at = head + lane * N; at < tail; at += lanes * N)
+            store_streaming(to + at, uint4{});
+        if (lane < head)
+            to[lane] = 0;
+        if (tail + lane < length)
+            to[tail + lane] = 0;
+    }
 }
 
 #endif
