@@ -135,8 +135,10 @@ static void choose_kernel(moe_walk *walk, const moe_kernel *kernel, const moe_op
     const char *pin = walk->exec->kernel;
     const moe_device *device = walk->device;
     moe_kernel_run run = {kernel, walk_take(walk, (uint64_t)scratch_bytes), op, NULL};
+    int64_t unused = 0;
     if (rider && device->backend->carries && (!pin || pins(pin, kernel)) &&
-        device->backend->carries(device->state, kernel, op, *rider)) {
+        device->backend->carries(device->state, kernel, op,
+                                 first_accepting(device, *rider, pin, &unused), *rider)) {
         run.rider = *rider;
         *rider = NULL;
     }

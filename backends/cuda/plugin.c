@@ -4,15 +4,15 @@
 #include "portable/runtime.h"
 #include "sm90/kernels.h"
 
+#define SM90_PRODUCT(op)                                                                           \
+    &sm90_tiled_##op.suited, &sm90_##op, &sm90_##op##_padded, &sm90_tiled_##op.general
+
 static const moe_slot slots[MOE_OP_COUNT] = {
     PORTABLE_MEMORY_SLOTS,
-    [MOE_OP_MATMUL] =
-        GPU_SLOT(&sm90_matmul_skinny, &sm90_matmul, &sm90_matmul_padded, PORTABLE_MATMUL),
-    [MOE_OP_MATMUL_WGRAD] =
-        GPU_SLOT(&sm90_matmul_wgrad, &sm90_matmul_wgrad_padded, PORTABLE_MATMUL_WGRAD),
-    [MOE_OP_MATMUL_ACT] = GPU_SLOT(&sm90_matmul_act, &sm90_matmul_act_padded, PORTABLE_MATMUL_ACT),
-    [MOE_OP_MATMUL_ACT_GRAD] =
-        GPU_SLOT(&sm90_matmul_act_grad, &sm90_matmul_act_grad_padded, PORTABLE_MATMUL_ACT_GRAD),
+    [MOE_OP_MATMUL] = GPU_SLOT(&sm90_matmul_skinny, SM90_PRODUCT(matmul), PORTABLE_MATMUL),
+    [MOE_OP_MATMUL_WGRAD] = GPU_SLOT(SM90_PRODUCT(matmul_wgrad), PORTABLE_MATMUL_WGRAD),
+    [MOE_OP_MATMUL_ACT] = GPU_SLOT(SM90_PRODUCT(matmul_act), PORTABLE_MATMUL_ACT),
+    [MOE_OP_MATMUL_ACT_GRAD] = GPU_SLOT(SM90_PRODUCT(matmul_act_grad), PORTABLE_MATMUL_ACT_GRAD),
     [MOE_OP_ROUTER] = GPU_SLOT(PORTABLE_ROUTER),
     [MOE_OP_EXPERTS] = GPU_SLOT(&sm90_experts_decode, ),
     [MOE_OP_LAYER] = GPU_SLOT(&sm90_layer_decode, ),

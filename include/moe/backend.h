@@ -87,8 +87,10 @@ typedef struct moe_backend {
 
     /* May be NULL. Whether `kernel`, which accepts `op`, can also do `rider` in the same run and
      * scratch. Core offers matmul_act the matmul that reads its `a` with the same offsets, and
-     * matmul_wgrad a combine that is independent of it. */
-    bool (*carries)(void *device, const moe_kernel *kernel, const moe_op *op, const moe_op *rider);
+     * matmul_wgrad a combine that is independent of it. `own` is the kernel that would run the
+     * rider by itself, or NULL if a pin leaves none. */
+    bool (*carries)(void *device, const moe_kernel *kernel, const moe_op *op, const moe_kernel *own,
+                    const moe_op *rider);
 
     /* May be NULL. The size of the buffer that `mem` lies in, or a failure if kernels cannot read
      * it or, when it is to be `written`, write it. Core asks before it enqueues any step of a call.

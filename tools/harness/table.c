@@ -189,6 +189,13 @@ const family large_families[] = {
          " I={8|62|136}" ALIGNED_LAYOUT},
     {12, "matmul_wgrad -offsets" HALVES LAYOUTS SUMS " {+x_index|-x_index|-x_index +g_index}"
          " T={770|3080} {H=8 I=136|H=264 I=24|H=72 I=72}" ALIGNED_LAYOUT},
+    /* Fused products whose depth is cut; blocks that take several tiles, of one to three steps; and
+     * more experts than a block goes through by itself. */
+    {10, "{" MATMUL_ACT "|" MATMUL_ACT_GRAD "}" HALVES " H={520|1027} I={7|72|136} K=1"
+         " {counts=3,0,40|counts=5,9 lead=2 T=20|counts=130,1}"},
+    {8, PRODUCT HALVES " T=900 K=1 E=600 {H=24 I=600|H=9 I=531} {|values=nan}"},
+    {2, "matmul" LAYOUTS " T=900 K=1 E=600 I=600 H={67|136}"},
+    {8, PRODUCT FLOATS " T=50 E=1100 H={8|13} I=8 {|bad=offsets}"},
     /* Many experts of few rows, with several wide tiles side by side, an odd or an even number. */
     {18, "{" MATMUL "|" MATMUL_ACT "|" MATMUL_ACT_GRAD "}" HALVES " E=40 K=2"
          " {T=60 H=520 I=520|T=200 H=16 I=1000|T=900 H=8 I=712 routing=skewed}"

@@ -12,6 +12,13 @@ DEVICE void copy_16(uint32_t to, const void *from, uint32_t zeros, bool wanted =
                  : "memory");
 }
 
+/* Starts a copy of 16 bytes, of which those from `bytes` on are zeros and are not read. */
+DEVICE void copy_up_to_16(uint32_t to, const void *from, int bytes) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(max(min(bytes, 16), 0))
+                 : "memory");
+}
+
 /* Accesses of 16 bytes under a predicate, which the compiler cannot turn into a branch. */
 DEVICE void load_if(bool condition, uint4 &words, const void *from) {
     asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %5, 0;\n\t"
@@ -64,12 +71,21 @@ DEVICE int opaque(int value) {
     return value;
 }
 
+DEVICE const char *opaque(const char *address) {
+    asm volatile("" : "+l"(address));
+    return address;
+}
+
 DEVICE uint4 load_shared(uint32_t from) {
     uint4 words;
     asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
                  : "r"(from));
     return words;
+}
+
+DEVICE void store_shared(uint32_t to, float2 pair) {
+    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(pair.x), "f"(pair.y) : "memory");
 }
 
 /* A warp stores four 8x8 matrices of 16-bit elements. Each lane names one row of 16 bytes. */

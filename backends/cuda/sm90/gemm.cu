@@ -77,21 +77,10 @@ static __global__ __cluster_dims__(CLUSTER_BLOCKS)
     sync_cluster();
 }
 
-static __global__ void add_runs(AnyFloats c, const float *runs, int run_count, int size,
-                                int columns, bool accumulate) {
-    await_earlier_kernels();
-    const int at = int(blockIdx.x * blockDim.x + threadIdx.x);
-    if (at >= size)
-        return;
-    float sum = accumulate ? c.get(at / columns, at % columns) : 0.0f;
-#pragma unroll 8
-    for (int run = 0; run < run_count; run++)
-        sum += runs[int64_t(run) * size + at];
-    c.set(at / columns, at % columns, sum);
-}
-
-static moe_status enqueue_tiles(const moe_launch *launch, Chain &chain, int32_t dtype,
-                                Groups groups) {
+moe_status enqueue_chain(const moe_launch *launch, Chain &chain, const MapMaker &maps,
+                         int32_t dtype, Groups groups) {
+    if (const moe_status status = maps.finish(launch->error))
+        return status;
     const int64_t most_clusters = clusters_of(launch->device);
     int64_t most_tiles = 0;
     for (int link = 0; link < chain.length; link++) {
@@ -120,28 +109,4 @@ static moe_status enqueue_tiles(const moe_launch *launch, Chain &chain, int32_t 
     const int64_t clusters = chain.rider_tokens ? most_clusters : least(most_tiles, most_clusters);
     return enqueue(launch, dtype == MOE_BF16 ? grouped_gemm<bf16> : grouped_gemm<f16>,
                    unsigned(clusters * CLUSTER_BLOCKS), GEMM_THREADS, sizeof(Shared), chain);
-}
-
-moe_status enqueue_chain(const moe_launch *launch, Chain &chain, int32_t dtype, Groups groups) {
-    Product &product = chain.links[0];
-    if (product.runs == 1)
-        return enqueue_tiles(launch, chain, dtype, groups);
-
-    constexpr int THREADS = 256;
-    const AnyFloats c = product.wide;
-    const bool accumulate = product.accumulate;
-    const int m_width = product.weight_gradient ? product.m_width : product.rows;
-    const int size = m_width * product.n_width,
-              columns = product.transpose ? m_width : product.n_width;
-    MapMaker maps(launch);
-    set_c(product, maps,
-          moe_matrices(launch->scratch, MOE_F32, product.runs, size / columns, columns), false);
-    moe_status status = maps.finish(launch->error);
-    if (status == MOE_OK)
-        status = enqueue_tiles(launch, chain, dtype, groups);
-    if (status != MOE_OK)
-        return status;
-    return enqueue(launch, add_runs, ceil_div(size, THREADS), THREADS, 0, c,
-                   static_cast<const float *>(product.wide.data), product.runs, size, columns,
-                   accumulate);
 }

@@ -2,8 +2,13 @@
 #ifndef MOE_SM90_GEMM_SETUP_CUH
 #define MOE_SM90_GEMM_SETUP_CUH
 
+#include "portable/products/partials.cuh"
 #include "tensor_map.cuh"
 #include "wide.cuh"
+
+/* Enqueues the chain, after the kernel that writes its schedule if it has offsets. */
+moe_status enqueue_chain(const moe_launch *launch, Chain &chain, const MapMaker &maps,
+                         int32_t dtype, Groups groups);
 
 inline int clusters_of(const void *device) { return device_of(device).processors / CLUSTER_BLOCKS; }
 
@@ -59,7 +64,7 @@ inline void cut_n(Product &product, int64_t tiles_along_m, int clusters) {
 
 /* A dense product with a long k and few tiles, such as a router's, cuts k into runs to occupy the
  * clusters. A second kernel adds their f32 results in order. */
-inline int runs_of(int64_t m_width, int64_t n_width, int64_t k_width, int clusters) {
+inline int run_count(int64_t m_width, int64_t n_width, int64_t k_width, int clusters) {
     constexpr int SHORTEST_RUN = 6 * BOX; /* shorter runs cost more to add than they save */
     const int64_t tiles = ceil_div(m_width, TILE_M) * ceil_div(n_width, TILE_BOXES * BOX);
     return int(most<int64_t>(least(clusters / tiles, k_width / SHORTEST_RUN), 1));
@@ -69,10 +74,9 @@ inline int64_t schedule_bytes(const moe_tensor &offsets, int64_t bands) {
     return moe_present(&offsets) ? int64_t(sizeof(Schedule) + bands * sizeof(Band)) : 0;
 }
 
-/* `c` is C, or its transpose, with contiguous rows. If k is cut into runs, enqueue_chain sends
- * those elsewhere first. */
+/* `c` is C, or its transpose, with contiguous rows. */
 inline void set_c(Product &product, MapMaker &maps, const moe_tensor &c, bool accumulate) {
-    const bool rounds = is_16_bit(c) && !accumulate && product.runs == 1;
+    const bool rounds = is_16_bit(c) && !accumulate;
     product.wide = {data_of(c), c.stride[c.rank - 2], c.dtype};
     product.wide_stride = c.rank == 3 ? c.stride[0] : 0;
     product.wide_quads = rows_aligned(c, VECTOR_BYTES) && c.shape[c.rank - 1] % QUAD == 0;
@@ -81,6 +85,25 @@ inline void set_c(Product &product, MapMaker &maps, const moe_tensor &c, bool ac
     product.output = !rounds ? WIDE : product.stores ? STORE : UNALIGNED;
     if (product.stores)
         product.c_maps[0] = c.rank == 3 ? maps.stack(c) : maps.ragged(c);
+}
+
+/* Enqueues a chain whose first product goes to `c`. If its k is cut into runs, those go to the
+ * scratch first. */
+inline moe_status enqueue_into(const moe_launch *launch, Chain &chain, MapMaker &maps,
+                               const moe_tensor &c, bool accumulate, int32_t dtype, Groups groups) {
+    Product &product = chain.links[0];
+    if (product.runs == 1) {
+        set_c(product, maps, c, accumulate);
+        return enqueue_chain(launch, chain, maps, dtype, groups);
+    }
+    const int64_t rows = c.shape[c.rank - 2], columns = c.shape[c.rank - 1];
+    set_c(product, maps, moe_matrices(launch->scratch, MOE_F32, product.runs, rows, columns),
+          false);
+    const moe_status status = enqueue_chain(launch, chain, maps, dtype, groups);
+    return status != MOE_OK ? status
+                            : add_partials(launch, static_cast<const float *>(product.wide.data),
+                                           runs_of(moe_tensor{}, product.runs, 1, false),
+                                           matrices_of(c), accumulate);
 }
 
 #endif

@@ -13,10 +13,15 @@ extern const moe_kernel sm90_matmul_skinny, sm90_experts_decode, sm90_layer_deco
 extern const moe_kernel sm90_matmul_padded, sm90_matmul_wgrad_padded, sm90_matmul_act_padded,
     sm90_matmul_act_grad_padded;
 
-/* Whether a call can be the second product of a chain. */
-bool sm90_can_follow(void *device, const moe_op *op);
+/* One kernel under two names: before the GEMM for the calls that suit it, and after it for any. */
+typedef struct sm90_tiled_pair {
+    moe_kernel suited, general;
+} sm90_tiled_pair;
+extern const sm90_tiled_pair sm90_tiled_matmul, sm90_tiled_matmul_wgrad, sm90_tiled_matmul_act,
+    sm90_tiled_matmul_act_grad;
 
-bool sm90_carries(void *device, const moe_kernel *kernel, const moe_op *op, const moe_op *rider);
+bool sm90_carries(void *device, const moe_kernel *kernel, const moe_op *op, const moe_kernel *own,
+                  const moe_op *rider);
 
 #ifdef __cplusplus
 }

@@ -4,7 +4,7 @@
 namespace {
 
 /* The operands that all three have. */
-struct RowProduct {
+struct RowFactors {
     const moe_tensor &x, &index, &offsets, &w, &bias;
     int64_t rows;
     bool paired;
@@ -16,12 +16,6 @@ struct RowProduct {
         return is_hopper(device) && loadable(x, index) && mappable(as_stored(w)) &&
                countable(rows, experts(), 1, w.shape[1]) && w.shape[2] <= INT32_MAX / 2 &&
                in_pairs(bias);
-    }
-
-    /* The epilogues for f32 sums and for the activation's gradient take as long over a small tile
-     * as over a whole one. Given many such tiles, the portable kernels are faster. */
-    bool has_small_tiles(const void *device) const {
-        return w.shape[1] <= 2 * BOX && w.shape[2] <= 4 * BOX && bands() > 4 * clusters_of(device);
     }
 
     int64_t bands() const { return rows / TILE_M + experts() + 2; }
@@ -61,19 +55,14 @@ struct RowProduct {
         return product;
     }
 
-    moe_status run(const moe_launch *launch, const MapMaker &maps, Chain &chain,
-                   bool zero_unowned = false) const {
-        const moe_status status = maps.finish(launch->error);
-        return status != MOE_OK
-                   ? status
-                   : enqueue_chain(launch, chain, x.dtype,
-                                   {data_of<const int32_t>(offsets), experts(), zero_unowned});
+    Groups groups(bool zero_unowned = false) const {
+        return {data_of<const int32_t>(offsets), experts(), zero_unowned};
     }
 };
 
 /* ---- matmul ---- */
 
-RowProduct operands(const void *device, const moe_matmul_args &args) {
+RowFactors operands(const void *device, const moe_matmul_args &args) {
     const int64_t rows = args.out.shape[0];
     const bool cuts =
         args.out.dtype == MOE_F32 && !moe_present(&args.offsets) && !moe_present(&args.index);
@@ -84,33 +73,27 @@ RowProduct operands(const void *device, const moe_matmul_args &args) {
             args.bias,
             rows,
             false,
-            cuts ? runs_of(rows, args.w.shape[1], args.w.shape[2], clusters_of(device)) : 1};
+            cuts ? run_count(rows, args.w.shape[1], args.w.shape[2], clusters_of(device)) : 1};
 }
 
 int64_t accepts_matmul(void *device, const moe_op *op) {
     const auto &args = args_of<moe_matmul_args>(op);
-    const RowProduct rows = operands(device, args);
-    if (!rows.acceptable(device) || (args.out.dtype == MOE_F32 && rows.has_small_tiles(device)))
-        return MOE_DECLINE;
-    return rows.scratch_bytes();
-}
-
-Product product_of(const void *device, MapMaker &maps, const moe_matmul_args &args) {
-    Product product = operands(device, args).describe(device, maps);
-    set_c(product, maps, args.out, false);
-    return product;
+    const RowFactors rows = operands(device, args);
+    return rows.acceptable(device) ? rows.scratch_bytes() : MOE_DECLINE;
 }
 
 moe_status run_matmul(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_matmul_args>(op);
     MapMaker maps(launch);
-    Chain chain = {{product_of(launch->device, maps, args)}, 1};
-    return operands(launch->device, args).run(launch, maps, chain, !args.skip_unowned);
+    const RowFactors rows = operands(launch->device, args);
+    Chain chain = {{rows.describe(launch->device, maps)}, 1};
+    return enqueue_into(launch, chain, maps, args.out, false, args.x.dtype,
+                        rows.groups(!args.skip_unowned));
 }
 
 /* ---- matmul_act: its rider is the product that reads a ---- */
 
-RowProduct operands(const moe_matmul_act_args &args) {
+RowFactors operands(const moe_matmul_act_args &args) {
     return {args.x,
             args.index,
             args.offsets,
@@ -122,7 +105,7 @@ RowProduct operands(const moe_matmul_act_args &args) {
 
 int64_t accepts_matmul_act(void *device, const moe_op *op) {
     const auto &args = args_of<moe_matmul_act_args>(op);
-    const RowProduct rows = operands(args);
+    const RowFactors rows = operands(args);
     if (!rows.acceptable(device) || !chunked(args.h) || !chunked(args.a))
         return MOE_DECLINE;
     return rows.scratch_bytes() + rows.bands() * int64_t(sizeof *Chain::finished);
@@ -130,7 +113,7 @@ int64_t accepts_matmul_act(void *device, const moe_op *op) {
 
 moe_status run_matmul_act(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_matmul_act_args>(op);
-    const RowProduct rows = operands(args);
+    const RowFactors rows = operands(args);
     MapMaker maps(launch);
     Chain chain = {{rows.describe(launch->device, maps)}, 1};
     Product &product = chain.links[0];
@@ -146,25 +129,26 @@ moe_status run_matmul_act(const moe_launch *launch, const moe_op *op) {
         half.mem.offset += uint64_t(product.n_width) * ELEMENT_BYTES;
     }
     if (launch->rider) {
-        chain.links[chain.length++] =
-            product_of(launch->device, maps, args_of<moe_matmul_args>(launch->rider));
+        const auto &down = args_of<moe_matmul_args>(launch->rider);
+        chain.links[1] = operands(launch->device, down).describe(launch->device, maps);
+        set_c(chain.links[chain.length++], maps, down.out, false);
         chain.finished = rows.after_scratch<uint32_t>(launch);
     }
-    return rows.run(launch, maps, chain);
+    return enqueue_chain(launch, chain, maps, args.x.dtype, rows.groups());
 }
 
 /* ---- matmul_act_grad: each tile along n leaves a part of dscale, for add_parts ---- */
 
-RowProduct operands(const moe_matmul_act_grad_args &args) {
+RowFactors operands(const moe_matmul_act_grad_args &args) {
     static const moe_tensor no_bias = {};
     return {args.g, args.index, args.offsets, args.w, no_bias, args.h.shape[0], false};
 }
 
 int64_t accepts_matmul_act_grad(void *device, const moe_op *op) {
     const auto &args = args_of<moe_matmul_act_grad_args>(op);
-    const RowProduct rows = operands(args);
-    if (!rows.acceptable(device) || rows.has_small_tiles(device) || args.w.shape[1] % CHUNK ||
-        !chunked(args.h) || !chunked(args.dh) || !chunked(args.scaled_a))
+    const RowFactors rows = operands(args);
+    if (!rows.acceptable(device) || args.w.shape[1] % CHUNK || !chunked(args.h) ||
+        !chunked(args.dh) || !chunked(args.scaled_a))
         return MOE_DECLINE;
     return rows.scratch_bytes() +
            rows.cut(device).n_tiles * moe_elements(&args.dscale) * int64_t(sizeof(float));
@@ -187,7 +171,7 @@ __global__ void add_parts(float *dscale, const float *parts, int part_count, int
 moe_status run_matmul_act_grad(const moe_launch *launch, const moe_op *op) {
     constexpr int THREADS = 512;
     const auto &args = args_of<moe_matmul_act_grad_args>(op);
-    const RowProduct rows = operands(args);
+    const RowFactors rows = operands(args);
     float *parts = moe_present(&args.dscale) ? rows.after_scratch<float>(launch) : nullptr;
     MapMaker maps(launch);
     Chain chain = {{rows.describe(launch->device, maps)}, 1};
@@ -200,7 +184,7 @@ moe_status run_matmul_act_grad(const moe_launch *launch, const moe_op *op) {
     product.a = rows_of<uint16_t>(args.scaled_a);
     product.scale = data_of<const float>(args.scale);
     product.dscale_parts = parts;
-    const moe_status status = rows.run(launch, maps, chain);
+    const moe_status status = enqueue_chain(launch, chain, maps, args.g.dtype, rows.groups());
     if (status != MOE_OK || !parts)
         return status;
     return enqueue(launch, add_parts, unsigned(ceil_div(rows.rows, THREADS)), THREADS, 0,
@@ -209,12 +193,6 @@ moe_status run_matmul_act_grad(const moe_launch *launch, const moe_op *op) {
 }
 
 } // namespace
-
-bool sm90_can_follow(void *device, const moe_op *op) {
-    const auto &args = args_of<moe_matmul_args>(op);
-    return op->code == MOE_OP_MATMUL && moe_present(&args.offsets) && args.skip_unowned &&
-           is_16_bit(args.out) && chunked(args.out) && accepts_matmul(device, op) != MOE_DECLINE;
-}
 
 const moe_kernel sm90_matmul = {"sm90.gemm", sizeof(moe_matmul_args), accepts_matmul, run_matmul};
 const moe_kernel sm90_matmul_act = {"sm90.gemm", sizeof(moe_matmul_act_args), accepts_matmul_act,

@@ -14,8 +14,8 @@ constexpr int SKINNY_WARPS = 4; /* few enough to share a multiprocessor with the
 constexpr int BATCH = SKINNY_RUN / SKINNY_WARPS, SLAB = 4 * CHUNK, BATCH_SLABS = BATCH / SLAB;
 constexpr int OCTET = 8, BLOCK_OUTS = 2 * OCTET, MOST_OCTETS = 4;
 
-/* Each block reads its own copy of the input from L2. Past this many elements of that, the GEMM
- * wins. */
+/* Each block reads its own copy of the input from L2. Past this many elements of that, or the
+ * time that they would take, other kernels win. */
 constexpr int64_t MOST_INPUT_READS = 16 << 20;
 
 /* A lane has the weight's rows lane/4 and lane/4 + 8. For the input row 2(lane%4) + j of an octet,
@@ -102,11 +102,12 @@ __global__ __launch_bounds__(SKINNY_WARPS *WARP, 3) void skinny_matmul(const Ski
 
 int64_t accepts(void *device, const moe_op *op) {
     const auto &args = args_of<moe_matmul_args>(op);
-    const bool fits =
-        is_hopper(device) && !moe_present(&args.offsets) && !moe_present(&args.index) &&
-        args.out.dtype == MOE_F32 && skinny_operand(args.x) && skinny_operand(args.w) &&
-        args.x.shape[0] <= UINT16_MAX &&
-        moe_elements(&args.x) <= MOST_INPUT_READS / ceil_div(args.w.shape[1], BLOCK_OUTS);
+    const bool fits = is_hopper(device) && !moe_present(&args.offsets) &&
+                      !moe_present(&args.index) && args.out.dtype == MOE_F32 &&
+                      skinny_operand(args.x) && skinny_operand(args.w) &&
+                      args.x.shape[0] <= UINT16_MAX &&
+                      args.x.shape[0] * most<int64_t>(args.x.shape[1], SKINNY_RUN) <=
+                          MOST_INPUT_READS / ceil_div(args.w.shape[1], BLOCK_OUTS);
     return fits ? 0 : MOE_DECLINE;
 }
 

@@ -19,14 +19,6 @@ struct WeightGradient {
         return {args.x, args.x_index, args.g, moe_transposed(args.dw), args.g.shape[0]};
     }
 
-    /* A few small experts with many rows would leave most clusters idle. The portable kernel cuts
-     * their rows into runs. */
-    bool starves(const void *device) const {
-        constexpr int LONG_EXPERT = 2048; /* rows */
-        const int64_t tiles = ceil_div(c.shape[1], TILE_M) * ceil_div(c.shape[2], TILE_BOXES * BOX);
-        return 3 * c.shape[0] * tiles <= clusters_of(device) && rows >= LONG_EXPERT * c.shape[0];
-    }
-
     Product cut(const void *device, bool dense) const {
         Product product = {};
         product.weight_gradient = true;
@@ -34,7 +26,7 @@ struct WeightGradient {
         product.m_width = int(c.shape[1]);
         product.n_width = int(c.shape[2]);
         product.m_tiles = ceil_div(product.m_width, TILE_M);
-        product.runs = dense ? runs_of(c.shape[1], c.shape[2], rows, clusters_of(device)) : 1;
+        product.runs = dense ? run_count(c.shape[1], c.shape[2], rows, clusters_of(device)) : 1;
         cut_n(product, c.shape[0] * product.m_tiles * product.runs, clusters_of(device));
         return product;
     }
@@ -49,8 +41,6 @@ int64_t accepts(void *device, const moe_op *op) {
     const moe_tensor stored = as_stored(args.dw);
     if (!loadable(gradient.a, gradient.index) || !mappable(gradient.b) ||
         !countable(gradient.rows, stored.shape[0], gradient.c.shape[1], gradient.c.shape[2]))
-        return MOE_DECLINE;
-    if (moe_present(&args.offsets) && gradient.starves(device))
         return MOE_DECLINE;
     const int runs = gradient.cut(device, !moe_present(&args.offsets)).runs;
     return runs > 1 ? runs * moe_elements(&stored) * int64_t(sizeof(float))
@@ -68,26 +58,26 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
     set_a(product, maps, gradient.a, gradient.index);
     product.b_map = maps.ragged(gradient.b);
     product.transpose = gradient.c.stride[2] != 1;
-    set_c(product, maps, stored, args.accumulate);
     if (launch->rider) {
         const auto &combine = args_of<moe_combine_args>(launch->rider);
         chain.rider = combine_of<uint16_t>(combine, device_of(launch));
         chain.rider_tokens = int(combine.out.shape[0]);
     }
-    const moe_status status = maps.finish(launch->error);
-    if (status != MOE_OK)
-        return status;
-    return enqueue_chain(launch, chain, gradient.a.dtype,
-                         {data_of<const int32_t>(args.offsets), int(stored.shape[0]), false});
+    return enqueue_into(launch, chain, maps, stored, args.accumulate, gradient.a.dtype,
+                        {data_of<const int32_t>(args.offsets), int(stored.shape[0]), false});
 }
 
 } // namespace
 
 const moe_kernel sm90_matmul_wgrad = {"sm90.gemm", sizeof(moe_matmul_wgrad_args), accepts, run};
 
-bool sm90_carries(void *device, const moe_kernel *kernel, const moe_op *op, const moe_op *rider) {
-    if (kernel == &sm90_matmul_act)
-        return sm90_can_follow(device, rider);
+bool sm90_carries(void *, const moe_kernel *kernel, const moe_op *op, const moe_kernel *own,
+                  const moe_op *rider) {
+    if (kernel == &sm90_matmul_act && own == &sm90_matmul) {
+        const auto &down = args_of<moe_matmul_args>(rider);
+        return moe_present(&down.offsets) && down.skip_unowned && is_16_bit(down.out) &&
+               chunked(down.out);
+    }
     if (kernel != &sm90_matmul_wgrad || rider->code != MOE_OP_COMBINE)
         return false;
     const auto &combine = args_of<moe_combine_args>(rider);

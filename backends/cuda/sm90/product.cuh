@@ -197,12 +197,10 @@ struct Shared {
     }
 };
 
-/* Enqueues the chain, after the kernel that writes its schedule if it has offsets. */
 struct Groups {
     const int32_t *offsets;
     int experts;
     bool zero_unowned;
 };
-moe_status enqueue_chain(const moe_launch *launch, Chain &chain, int32_t dtype, Groups groups);
 
 #endif

@@ -1,0 +1,154 @@
+/* How operands of any alignment reach wgmma_loop.cuh.
+ *
+ * A stage has a line of 64 elements for each position of the tile's two edges, or for an operand
+ * stored across the depth, 64 lines for each 64 positions. The nine aligned chunks that cover a
+ * line are copied, and one thread then shifts it into place. So a first chunk may start before its
+ * row does, but nothing is read past a row's end. */
+#ifndef MOE_SM90_LINES_CUH
+#define MOE_SM90_LINES_CUH
+
+#include "access.cuh"
+#include "hopper.cuh"
+#include "portable/products/shift.cuh"
+#include "portable/products/tile.cuh"
+#include "ptx.cuh"
+#include "wgmma.cuh"
+
+/* The stages in shared memory, then the ninth chunk of each line, then a barrier for each stage. */
+struct LineRing {
+    static constexpr int LINES = 2 * TILE, STAGES = 3;
+    static constexpr int STAGE_BYTES = LINES * BOX_ROW_BYTES;
+    static constexpr int BYTES = STAGES * (STAGE_BYTES + LINES * VECTOR_BYTES + sizeof(Barrier));
+
+    /* A tile starts in the last stage, which the sums of the tile before do not reach. */
+    static constexpr int FIRST = STAGES - 1;
+    static_assert(FIRST * STAGE_BYTES >= SUMS_BYTES);
+
+    DEVICE static unsigned char *line(int stage, int number) {
+        extern __shared__ __align__(1024) unsigned char line_ring[];
+        return line_ring + stage * STAGE_BYTES + number * BOX_ROW_BYTES;
+    }
+
+    DEVICE static uint4 *ninth(int stage, int number) {
+        return reinterpret_cast<uint4 *>(line(STAGES, 0)) + stage * LINES + number;
+    }
+
+    DEVICE static Barrier &landed(int stage) {
+        return reinterpret_cast<Barrier *>(ninth(STAGES, 0))[stage];
+    }
+};
+
+/* A thread's line of an operand, step after step. A warp has 32 consecutive ones. */
+class Line {
+    const Operand &operand;
+    const int number;
+    const bool across;
+    bool wanted, aligned; /* alike in a warp */
+    const char *origin;   /* the line's start in stored row 0 */
+    Range rows;           /* from this line's on */
+    int columns;          /* from its start on */
+    int source;           /* what the index says of its row, unchecked */
+
+    DEVICE void look_up() { source = operand.look_up(rows.count > 0 ? rows.begin : -1); }
+
+    DEVICE uint32_t stride() const { return uint32_t(operand.matrix.stride) * ELEMENT_BYTES; }
+
+    DEVICE int shift_at(int row) const {
+        return int((uint32_t(reinterpret_cast<uintptr_t>(origin)) + row * stride()) % VECTOR_BYTES);
+    }
+
+    /* The chunk that holds a byte of a stored row, given its place in row 0. Left to the compiler,
+     * the sum would be taken apart and redone for every row. */
+    DEVICE const void *chunk_at(const char *in_first_row, int row) const {
+        uint64_t at;
+        asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(at) : "r"(row), "r"(stride()), "l"(in_first_row));
+        return reinterpret_cast<const void *>(at & -uint64_t(VECTOR_BYTES));
+    }
+
+    /* Copies a chunk as far as the line's end. Row -1 is zeros. */
+    DEVICE void copy_clipped(uint32_t to, int row, int byte) const {
+        const int bytes = least(columns, BOX) * ELEMENT_BYTES - byte + shift_at(row);
+        copy_up_to_16(to, chunk_at(origin + byte, row), row < 0 ? 0 : bytes);
+    }
+
+  public:
+    /* Of an operand with contiguous rows. */
+    static bool can_read(const moe_tensor &operand) {
+        return operand.stride[operand.rank - 2] * ELEMENT_BYTES <= UINT32_MAX;
+    }
+
+    DEVICE Line(const Operand &operand, bool across, Range depth, int number)
+        : operand(operand), number(number), across(across) {
+        const Edge edge = operand.edge;
+        const bool low = number < HALF_TILE;
+        const Range half = {low ? edge.low.begin : edge.high.begin,
+                            low ? edge.low.count : edge.high.count};
+        const int within = low ? number : number - HALF_TILE;
+        const Range along = across ? after(half, within & -BOX) : depth;
+        wanted = shuffle(half.count > (within & (across ? -BOX : -WARP)), 0);
+        origin =
+            static_cast<const char *>(operand.matrix.data) + int64_t(along.begin) * ELEMENT_BYTES;
+        aligned = shuffle((shift_at(0) | shift_at(1)) == 0, 0);
+        rows = across ? after(depth, number % BOX) : after(half, within);
+        columns = along.count;
+        look_up();
+    }
+
+    DEVICE void advance() {
+        if (across) {
+            rows = after(rows, BOX);
+            look_up();
+        } else {
+            origin += BOX_ROW_BYTES;
+            columns -= BOX;
+        }
+    }
+
+    /* Starts the copies of the warp's lines, with eight lanes to a line. */
+    DEVICE void request(const unsigned char *lines, const uint4 *ninths) const {
+        constexpr int AT_ONCE = WARP / BOX_CHUNKS;
+        if (!wanted)
+            return;
+        const int own =
+            operand.index ? checked_index(source, operand.stored_rows, operand.fault) : source;
+        const int chunk = lane_id() % BOX_CHUNKS, first = lane_id() / BOX_CHUNKS;
+        const uint32_t top = shared_address(lines) + box_offset((number & -WARP) + first, chunk);
+        const auto each_line = [&](auto copy) {
+#pragma unroll
+            for (int line = 0; line < WARP; line += AT_ONCE)
+                copy((top ^ line % BOX_CHUNKS * VECTOR_BYTES) + line * BOX_ROW_BYTES,
+                     shuffle(own, first + line));
+        };
+        if (warp_ballot(columns < BOX && (!aligned || columns % CHUNK != 0))) {
+            each_line([&](uint32_t to, int row) { copy_clipped(to, row, chunk * VECTOR_BYTES); });
+        } else {
+            const char *const from = opaque(origin + chunk * VECTOR_BYTES);
+            const uint32_t readable = chunk * CHUNK < columns ? operand.stored_rows : 0;
+            each_line([&](uint32_t to, uint32_t row) {
+                copy_16(to, chunk_at(from, row), row >= readable);
+            });
+        }
+        if (!aligned)
+            copy_clipped(shared_address(ninths + number), own, BOX_ROW_BYTES);
+    }
+
+    /* Once the copies have landed. */
+    DEVICE void shift_into_place(unsigned char *lines, const uint4 *ninths) const {
+        if (!wanted || aligned)
+            return;
+        const auto place = [&](int chunk) {
+            return reinterpret_cast<uint4 *>(lines +
+                                             (box_offset(number, 0) ^ chunk * VECTOR_BYTES));
+        };
+        const int shift = shift_at(source) / ELEMENT_BYTES;
+        uint4 chunks[BOX_CHUNKS + 1];
+#pragma unroll
+        for (int i = 0; i <= BOX_CHUNKS; i++)
+            chunks[i] = i < BOX_CHUNKS ? *place(i) : ninths[number];
+#pragma unroll
+        for (int i = 0; i < BOX_CHUNKS; i++)
+            *place(i) = shifted<uint16_t>(chunks[i], chunks[i + 1], shift);
+    }
+};
+
+#endif
