@@ -132,7 +132,19 @@ DEVICE float fast_tanh(float x) {
     return y;
 }
 
-/* Good to 22 bits. Subnormal results may become 0. */
+/* These are good to 22 bits. Subnormal numbers may count as 0. */
+DEVICE float fast_reciprocal(float x) {
+    float y;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+DEVICE float fast_sqrt(float x) {
+    float y;
+    asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
 DEVICE float fast_exp2(float x) {
     float y;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

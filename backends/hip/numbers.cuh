@@ -34,11 +34,13 @@ DEVICE uint32_t pack_pair(float low, float high) {
 DEVICE float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 DEVICE float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 
+DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+DEVICE float fast_sqrt(float x) { return __builtin_amdgcn_sqrtf(x); }
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 
 DEVICE float fast_tanh(float x) {
     constexpr float TWICE_LOG2_E = 2.88539008f;
-    return 1.0f - 2.0f * __builtin_amdgcn_rcpf(fast_exp2(TWICE_LOG2_E * x) + 1.0f);
+    return 1.0f - 2.0f * fast_reciprocal(fast_exp2(TWICE_LOG2_E * x) + 1.0f);
 }
 
 #endif

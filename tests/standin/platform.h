@@ -63,9 +63,10 @@ inline uint32_t warp_max(uint32_t value) {
 
 inline void sync_warp() { standin::exchange(false, 32); }
 
-/* ---- Conversions and arithmetic: the HIP backend's own, over two of AMD's instructions ---- */
+/* ---- Conversions and arithmetic: the HIP backend's own, over three of AMD's instructions ---- */
 
 #define __builtin_amdgcn_exp2f exp2f
+#define __builtin_amdgcn_sqrtf sqrtf
 #define __builtin_amdgcn_rcpf(x) (1.0f / (x))
 #include "../../backends/hip/numbers.cuh"
 
