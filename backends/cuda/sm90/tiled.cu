@@ -26,11 +26,12 @@ bool suits_rows(const void *device, const typename Epilogue::Args &args, bool ne
     /* The GEMM's epilogues for f32 and for the activation's gradient take as long over a narrow
      * tile as over a whole one. */
     if constexpr (std::is_same_v<Epilogue, Differentiate>)
-        if (one_round ? width <= TILE || runs_within(BOX) || depth <= 2 * SHORT_DEPTH
+        if (one_round ? width <= 2 * TILE || runs_within(BOX) || depth <= 2 * SHORT_DEPTH
                       : width <= TILE && depth <= 2 * SHORT_DEPTH)
             return true;
     if constexpr (std::is_same_v<Epilogue, Store>)
-        if (args.out.dtype == MOE_F32 && width <= TILE && depth <= SHORT_DEPTH)
+        if (args.out.dtype == MOE_F32 &&
+            (one_round ? depth <= 4 * SHORT_DEPTH : width <= TILE && depth <= SHORT_DEPTH))
             return true;
 
     /* A copy would cost a launch, or treble the traffic of an x that is read only once. */
