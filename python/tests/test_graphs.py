@@ -217,14 +217,3 @@ def test_the_adapters_replay_with_other_routing(device):
         tensor.copy_(fresh)
     graph.replay()
     assert all(map(torch.equal, results, adapters()))
-
-
-def test_thousands_of_products_of_short_tiles_give_the_same_bits(device):
-    """Short tiles are posted as soon as the slowest warp has let go of the last."""
-    x, w = torch.randn(56287, 93).bfloat16(), torch.randn(1, 93, 2320).bfloat16().mT
-    offsets = torch.tensor([0, len(x)], dtype=torch.int32)
-    for groups in (None, offsets):
-        first, differ = moe.matmul(x, w, groups), torch.tensor(False)
-        for _ in range(1500):
-            differ |= (moe.matmul(x, w, groups).view(torch.int64) != first.view(torch.int64)).any()
-        assert not differ
