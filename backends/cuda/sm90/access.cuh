@@ -71,11 +71,6 @@ DEVICE int opaque(int value) {
     return value;
 }
 
-DEVICE const char *opaque(const char *address) {
-    asm volatile("" : "+l"(address));
-    return address;
-}
-
 DEVICE uint4 load_shared(uint32_t from) {
     uint4 words;
     asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"

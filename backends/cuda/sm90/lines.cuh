@@ -44,7 +44,7 @@ class Line {
     const int number;
     const bool across;
     bool wanted, aligned; /* alike in a warp */
-    const char *origin;   /* the line's start in stored row 0 */
+    uint64_t origin;      /* the line's start in stored row 0 */
     Range rows;           /* from this line's on */
     int columns;          /* from its start on */
     int source;           /* what the index says of its row, unchecked */
@@ -54,21 +54,19 @@ class Line {
     DEVICE uint32_t stride() const { return uint32_t(operand.matrix.stride) * ELEMENT_BYTES; }
 
     DEVICE int shift_at(int row) const {
-        return int((uint32_t(reinterpret_cast<uintptr_t>(origin)) + row * stride()) % VECTOR_BYTES);
+        return int((uint32_t(origin) + row * stride()) % VECTOR_BYTES);
     }
 
-    /* The chunk that holds a byte of a stored row, given its place in row 0. Left to the compiler,
-     * the sum would be taken apart and redone for every row. */
-    DEVICE const void *chunk_at(const char *in_first_row, int row) const {
-        uint64_t at;
-        asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(at) : "r"(row), "r"(stride()), "l"(in_first_row));
-        return reinterpret_cast<const void *>(at & -uint64_t(VECTOR_BYTES));
+    /* The chunk that holds a byte of a stored row, given that byte's place in row 0. */
+    DEVICE const void *chunk_at(uint64_t in_first_row, uint32_t row) const {
+        return reinterpret_cast<const void *>((in_first_row + uint64_t(row) * stride()) &
+                                              -uint64_t(VECTOR_BYTES));
     }
 
     /* Copies a chunk as far as the line's end. Row -1 is zeros. */
-    DEVICE void copy_clipped(uint32_t to, int row, int byte) const {
+    DEVICE void copy_clipped(uint32_t to, uint64_t in_first_row, int row, int byte) const {
         const int bytes = least(columns, BOX) * ELEMENT_BYTES - byte + shift_at(row);
-        copy_up_to_16(to, chunk_at(origin + byte, row), row < 0 ? 0 : bytes);
+        copy_up_to_16(to, chunk_at(in_first_row, row), row < 0 ? 0 : bytes);
     }
 
   public:
@@ -87,7 +85,7 @@ class Line {
         const Range along = across ? after(half, within & -BOX) : depth;
         wanted = shuffle(half.count > (within & (across ? -BOX : -WARP)), 0);
         origin =
-            static_cast<const char *>(operand.matrix.data) + int64_t(along.begin) * ELEMENT_BYTES;
+            reinterpret_cast<uint64_t>(operand.matrix.data) + int64_t(along.begin) * ELEMENT_BYTES;
         aligned = shuffle((shift_at(0) | shift_at(1)) == 0, 0);
         rows = across ? after(depth, number % BOX) : after(half, within);
         columns = along.count;
@@ -113,6 +111,8 @@ class Line {
             operand.index ? checked_index(source, operand.stored_rows, operand.fault) : source;
         const int chunk = lane_id() % BOX_CHUNKS, first = lane_id() / BOX_CHUNKS;
         const uint32_t top = shared_address(lines) + box_offset((number & -WARP) + first, chunk);
+        /* Behind a shuffle, the compiler cannot take this sum apart and redo it in every copy. */
+        const uint64_t from = shuffle(origin + chunk * VECTOR_BYTES, lane_id());
         const auto each_line = [&](auto copy) {
 #pragma unroll
             for (int line = 0; line < WARP; line += AT_ONCE)
@@ -120,16 +120,17 @@ class Line {
                      shuffle(own, first + line));
         };
         if (warp_ballot(columns < BOX && (!aligned || columns % CHUNK != 0))) {
-            each_line([&](uint32_t to, int row) { copy_clipped(to, row, chunk * VECTOR_BYTES); });
+            each_line(
+                [&](uint32_t to, int row) { copy_clipped(to, from, row, chunk * VECTOR_BYTES); });
         } else {
-            const char *const from = opaque(origin + chunk * VECTOR_BYTES);
             const uint32_t readable = chunk * CHUNK < columns ? operand.stored_rows : 0;
             each_line([&](uint32_t to, uint32_t row) {
                 copy_16(to, chunk_at(from, row), row >= readable);
             });
         }
         if (!aligned)
-            copy_clipped(shared_address(ninths + number), own, BOX_ROW_BYTES);
+            copy_clipped(shared_address(ninths + number), origin + BOX_ROW_BYTES, own,
+                         BOX_ROW_BYTES);
     }
 
     /* Once the copies have landed. */

@@ -70,19 +70,3 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
 } // namespace
 
 const moe_kernel sm90_matmul_wgrad = {"sm90.gemm", sizeof(moe_matmul_wgrad_args), accepts, run};
-
-bool sm90_carries(void *, const moe_kernel *kernel, const moe_op *op, const moe_kernel *own,
-                  const moe_op *rider) {
-    if (kernel == &sm90_matmul_act && own == &sm90_matmul) {
-        const auto &down = args_of<moe_matmul_args>(rider);
-        return moe_present(&down.offsets) && down.skip_unowned && is_16_bit(down.out) &&
-               chunked(down.out);
-    }
-    if (kernel != &sm90_matmul_wgrad || rider->code != MOE_OP_COMBINE)
-        return false;
-    const auto &combine = args_of<moe_combine_args>(rider);
-    return combine.src.dtype == args_of<moe_matmul_wgrad_args>(op).g.dtype &&
-           combine.out.shape[1] % CHUNK == 0 && moe_elements(&combine.out) / CHUNK <= INT32_MAX &&
-           rows_aligned(combine.src, VECTOR_BYTES) && rows_aligned(combine.add, VECTOR_BYTES) &&
-           rows_aligned(combine.out, VECTOR_BYTES);
-}

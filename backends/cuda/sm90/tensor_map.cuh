@@ -83,6 +83,8 @@ class MapMaker {
         const auto swizzle =
             shape.columns == BOX ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
         CUtensorMap map = {};
+        if (!encode_tiled)
+            call.status = cudaErrorSymbolNotFound;
         if (call.status == cudaSuccess &&
             encode_tiled(&map,
                          wide ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,

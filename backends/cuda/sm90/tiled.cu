@@ -55,8 +55,8 @@ bool suits_columns(const void *device, const moe_matmul_wgrad_args &args, bool n
     const int64_t wide = most(args.dw.shape[1], args.dw.shape[2]);
     const bool dense = !moe_present(&args.offsets);
 
-    /* Mostly zeros, or a part of one tile for each expert. */
-    if (2 * rows <= experts || (rows <= FEW_ROWS * experts && wide <= TILE_M))
+    /* Largely zeros, or a part of one tile for each expert. */
+    if (2 * rows <= 3 * experts || (rows <= FEW_ROWS * experts && wide <= TILE_M))
         return true;
     /* The GEMM gives a tile all of an expert's rows, which would leave most clusters idle. */
     const int64_t gemm_tiles = experts * ceil_div(narrow, TILE_M) * ceil_div(wide, TILE_M);

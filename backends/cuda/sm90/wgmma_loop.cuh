@@ -1,7 +1,7 @@
 /* A main loop on wgmma for the portable products, which reads operands of any alignment.
  *
- * Each of two warpgroups multiplies half the rows of the tile. Besides, the first copies the lines
- * of later steps, and the second shifts the next step's into place (lines.cuh). The fence before
+ * Each of two warpgroups multiplies half the rows of the tile. Besides, the second copies the lines
+ * of later steps, and the first shifts the next step's into place (lines.cuh). The fence before
  * wgmma waits for a thread's copies, so no thread can do both. */
 #ifndef MOE_SM90_WGMMA_LOOP_CUH
 #define MOE_SM90_WGMMA_LOOP_CUH
@@ -20,8 +20,8 @@ class WgmmaLoop : public WgmmaShape {
     static constexpr int BOXES = TILE / BOX;
 
     const int team = shuffle(warp_id() / 4, 0);
-    const bool copies = team == 0;
-    uint32_t phases = 0; /* a bit for each stage */
+    const bool copies = team == 1; /* which has nothing to multiply in a short tile */
+    uint32_t phases = 0;           /* a bit for each stage */
 
     /* This thread's line of each operand. */
     struct Lines {

@@ -1,0 +1,28 @@
+/* Which second calls a launch of the GEMM can take on. */
+#include "gemm_setup.cuh"
+
+namespace {
+
+/* As the second product of a chain. */
+bool can_follow(const moe_matmul_args &down) {
+    return moe_present(&down.offsets) && down.skip_unowned && is_16_bit(down.out) &&
+           chunked(down.out);
+}
+
+/* In the spare time of a weight gradient's epilogue. */
+bool can_ride(const moe_combine_args &combine, int32_t dtype) {
+    return combine.src.dtype == dtype && combine.out.shape[1] % CHUNK == 0 &&
+           moe_elements(&combine.out) / CHUNK <= INT32_MAX &&
+           rows_aligned(combine.src, VECTOR_BYTES) && rows_aligned(combine.add, VECTOR_BYTES) &&
+           rows_aligned(combine.out, VECTOR_BYTES);
+}
+
+} // namespace
+
+bool sm90_carries(void *, const moe_kernel *kernel, const moe_op *op, const moe_kernel *own,
+                  const moe_op *rider) {
+    if (kernel == &sm90_matmul_act)
+        return own == &sm90_matmul && can_follow(args_of<moe_matmul_args>(rider));
+    return kernel == &sm90_matmul_wgrad && rider->code == MOE_OP_COMBINE &&
+           can_ride(args_of<moe_combine_args>(rider), args_of<moe_matmul_wgrad_args>(op).g.dtype);
+}
