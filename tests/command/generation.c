@@ -2,6 +2,7 @@
 #include "shell.h"
 
 #include "harness/inputs.h"
+#include "harness/judge.h"
 #include "harness/table.h"
 
 #include <math.h>
@@ -60,6 +61,12 @@ START_TEST(counts_fit_where_a_token_has_one_slot) {
     call_destroy(made);
 }
 
+START_TEST(only_good_ends_give_a_result_to_compare) {
+    call *made = call_of(_i ? "plan_sorted capacity=3 bad=index" : "plan_sorted capacity=3");
+    ck_assert_int_eq(has_defined_result(made), !_i);
+    call_destroy(made);
+}
+
 /* Expert 0 would take more than every token, so the others share what it cannot. */
 START_TEST(loads_are_followed) {
     const double loads[] = {100, 0, 10, 30};
@@ -112,6 +119,7 @@ Suite *generation_suite(void) {
     add_in_folder(suite, a_family_deals_every_choice, 1);
     add_in_folder(suite, counts_give_exact_groups, 1);
     add_in_folder(suite, counts_fit_where_a_token_has_one_slot, 2);
+    add_in_folder(suite, only_good_ends_give_a_result_to_compare, 2);
     add_in_folder(suite, loads_are_followed, 1);
     add_in_folder(suite, loads_are_followed_among_many_experts, 1);
     add_in_folder(suite, near_ties_are_found_and_replaced, 1);
