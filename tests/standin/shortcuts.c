@@ -3,12 +3,13 @@
 
 enum { TOKENS = 48 };
 
-/* One for each number of keys that a lane may hold, and for each way to count lanes. */
+/* One for each number of keys that a lane may hold, for each way to count lanes, and for a whole
+ * block on a token. */
 static const struct {
     int64_t experts;
     int32_t top_k;
-} routers[] = {{4, 4},   {32, 32},  {60, 7},    {128, 8},  {255, 8},
-               {256, 1}, {512, 10}, {1024, 32}, {1100, 40}};
+} routers[] = {{4, 4},    {32, 32},   {60, 7},    {128, 8},   {255, 8},  {256, 1},
+               {512, 10}, {1024, 32}, {1100, 40}, {300, 130}, {2900, 20}};
 
 /* The best K of each row, found by K passes over it. */
 static double *best_ids(moe_tensor keys, int32_t top_k) {

@@ -22,6 +22,7 @@
 #define ROWS " {||align=8|align=128|capacity=5}"
 #define KEPT INTS " keep_unrouted=1 +offsets_copy -slot_of_row -token_of_row unrouted=10 {|L=2}"
 #define FROM_WEIGHTS " -logits +weights renormalize=1 {|scale=2.5}"
+#define GRADIENTS " {" SCORES " {|repeats=1}|" SCORES "|" FROM_WEIGHTS "} {|+add} {|wide=1} {|unrouted=30}"
 
 #define FUNCTIONS " activation={silu|silu|gelu|gelu_tanh|relu|relu2}"
 #define GATED " gate_layout={concatenated|interleaved} {" FUNCTIONS " {||limit=1|beta=0.5}|" \
@@ -66,6 +67,11 @@ const family small_families[] = {
     {12, "route" FLOATS " T=9" GROUPS SCORES " {|+bias}"},
     {12, "route" FLOATS " T=17" FEW_EXPERTS SCORES " values={ties|wild}"},
     {3, "route T=7 {E=1|E=2|E=65} K=1" SCORES},
+    /* Teams of a block and of a cluster, and rows that blocks take in parts. */
+    {10, "route" FLOATS " T=2 {E=1700 K=3|E=9001 K=20|E=500 K=130|E=2400 K=6 groups=3 keep_groups=2"
+         "|E=9000 K=9 groups=40 keep_groups=7 group_score=top2}" SCORES
+         " {||+bias|values=ties|values=wild|replay=1 unrouted=20}"},
+    {8, "route_grad" FLOATS " T=2 {E=9001 K=3|E=20000 K=140}" GRADIENTS ODD_LAYOUT},
     {6, "route replay=1" FLOATS INTS " T=9" FEW_EXPERTS SCORES
          " {unrouted=30|repeats=1|bad=index}"},
     {18, "route_grad" FLOATS INTS " T={1|5|33} {" FEW_EXPERTS "|" MANY_EXPERTS "}" SCORES
@@ -242,6 +248,12 @@ const family large_families[] = {
     {12, "route" FLOATS " T=5 {E=1028 K=8|E=2305 K=33|E=4096 K=64|E=72 K=40|E=200 K=65}" SCORES
          " {|+bias|values=ties|values=wild|replay=1 unrouted=20}"},
     {12, "route" FLOATS " T=4300 {E=64 K=8|E=33 K=5|E=129 K=9|" GROUPS "}" SCORES " {|+bias|values=ties|values=wild}"},
+    /* The fewest lanes for a token, which only many tokens get, and the longest rows. */
+    {10, "route" FLOATS " {T=140000 E=3 K=1|T=70000 E=13 K=4|T=17000 E=41 K=3|T=9000 E=145 K=11"
+         "|T=4300 E=72 K=40|T=4300 E=300 K=45|T=3200 E=1601 K=5}" SCORES " {||values=ties|values=wild}"},
+    {6, "route" FLOATS " T=3 E=65536 {K=8|K=64|K=8 groups=8 keep_groups=3}" SCORES " {|+bias|values=ties}"},
+    {8, "route_grad" FLOATS " {T=70000 E=3 K=2|T=17000 E=41 K=3|T=4300 E=72 K=40|T=3 E=65536 K=8}"
+        GRADIENTS ODD_LAYOUT},
     {0, NULL},
 };
 

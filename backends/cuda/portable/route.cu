@@ -1,29 +1,35 @@
-/* Logits to ids and weights: through the sieve where it applies, or by a warp a token. */
+/* Logits to ids and weights through the sieve, which leaves to route_merge.cu the calls that are
+ * sooner done there; or by a warp a token, which takes any call. */
 #include "kernels.h"
+#include "route_merge.cuh"
 #include "route_sieve.cuh"
 
 namespace {
 
 constexpr int SIEVE_WARPS = 4, SIEVE_THREADS = SIEVE_WARPS * WARP;
 
-/* For the whole grid. */
-DEVICE void number_slots(const RouteCall &call, int32_t *numbers) {
-    const uint32_t top_k = call.router.routing.top_k, slots = numbers ? call.tokens * top_k : 0;
-#pragma unroll 1
-    for (uint32_t slot = blockIdx.x * blockDim.x + threadIdx.x; slot < slots;
-         slot += gridDim.x * blockDim.x)
-        numbers[slot] = int(slot % top_k * call.tokens + slot / top_k);
-}
-
 template <class Sieve>
 __global__ void __launch_bounds__(Sieve::THREADS, 1)
     route_by_sieve(RouteCall call, int32_t *slot_numbers, SieveLayout layout) {
-    __shared__ SieveMemory memory[SIEVE_WARPS];
+    __shared__ WarpRanking::Memory memory[SIEVE_WARPS];
+    const WarpRanking ranking(memory[warp_id()], layout.team, call.router.routing.top_k);
     await_earlier_kernels();
-    const uint32_t token = (blockIdx.x * SIEVE_THREADS + threadIdx.x) >> layout.lane_shift;
+    const uint32_t token = (blockIdx.x * SIEVE_THREADS + threadIdx.x) >> layout.team.lane_shift;
     const bool exists = token < uint32_t(call.tokens);
-    Sieve(call, layout, memory[warp_id()], exists ? int(token) : 0).route(exists);
-    number_slots(call, slot_numbers);
+    Sieve(call, layout, ranking, exists ? int(token) : 0).route(exists);
+    call.number_slots(slot_numbers);
+}
+
+template <bool PLAIN>
+using WideSieve = Sieve<SIEVE_HELD, PLAIN, true, BlockRanking>;
+
+template <class Sieve>
+__global__ void __launch_bounds__(Sieve::THREADS, 1)
+    route_by_wide_sieve(RouteCall call, int32_t *slot_numbers, SieveLayout layout) {
+    const BlockRanking ranking(layout, call.router.routing);
+    await_earlier_kernels();
+    Sieve(call, layout, ranking, int(blockIdx.x >> layout.team.block_shift)).route(true);
+    call.number_slots(slot_numbers);
 }
 
 __global__ void __launch_bounds__(TILE_THREADS, 3)
@@ -31,35 +37,73 @@ __global__ void __launch_bounds__(TILE_THREADS, 3)
     await_earlier_kernels();
     tiling.for_each_row([&](int token, bool exists) {
         if (exists)
-            call.route<true>(token);
+            route_token<false>(call.router, TokenLogits{call.logits, token}, call.ids, call.weights,
+                               token * call.router.routing.top_k);
     });
-    number_slots(call, slot_numbers);
+    call.number_slots(slot_numbers);
 }
 
-/* Few tokens are done soonest with a block on every processor. */
-SieveLayout layout_of(const moe_route_args &args, const Router &router, const gpu_device &device) {
-    return SieveLayout::of(args, router, int64_t(device.processors) * SIEVE_THREADS * 2);
+/* A lane pays for all the keys that it could hold. */
+auto kernel_for(const SieveLayout &layout, const Router &router) {
+    constexpr int HALF = SIEVE_HELD / 2, THREE_QUARTERS = SIEVE_HELD * 3 / 4;
+    const int held = layout.held;
+    if (layout.team.wide())
+        return router.ranks_logits() ? route_by_wide_sieve<WideSieve<true>>
+                                     : route_by_wide_sieve<WideSieve<false>>;
+    if (held <= SIEVE_FEW_HELD)
+        return route_by_sieve<SmallSieve>;
+    if (!router.ranks_logits())
+        return held <= THREE_QUARTERS ? route_by_sieve<Sieve<THREE_QUARTERS, false>>
+                                      : route_by_sieve<Sieve<SIEVE_HELD, false>>;
+    return held <= HALF              ? route_by_sieve<Sieve<HALF, true>>
+           : held <= SIEVE_HELD      ? route_by_sieve<Sieve<SIEVE_HELD, true>>
+           : held <= SIEVE_MOST_HELD ? route_by_sieve<Sieve<SIEVE_MOST_HELD, true>>
+                                     : route_by_sieve<Sieve<SIEVE_HELD, true, true>>;
 }
 
-int64_t accepts_by_sieve(void *device, const moe_op *op) {
+/* A lane of the sieve has fixed costs that need several keys to pay for, though they count only
+ * once the processors are full. Nor does a block pay that is there only for many slots or groups.
+ */
+bool merging_is_sooner(const RouteCall &call, const SieveLayout &layout, const gpu_device &device) {
+    constexpr int FULL_THREADS = 768, LONGEST_ROW = 4096;
+    const Router &router = call.router;
+    const int lanes = layout.team.lanes(), top_k = router.routing.top_k;
+    if (layout.team.wide())
+        return router.experts <= LONGEST_ROW &&
+               (top_k > SIEVE_SLOTS * WARP || router.routing.groups > WARP);
+    /* The keys of a lane up to which they do not. Merging costs more with more slots. */
+    const int few = top_k > MOST_KEPT || router.drops_groups() ? 7 : 12;
+    return router.experts <= few * lanes &&
+           int64_t(call.tokens) * lanes > device.processors * FULL_THREADS;
+}
+
+int64_t accepts_by_sieve(void *handle, const moe_op *op) {
+    constexpr size_t STATIC_BYTES = 1024;
+    const gpu_device &device = device_of(handle);
     const auto &args = args_of<moe_route_args>(op);
-    const RouteCall call = route_call_of(args, device_of(device));
-    const SieveLayout layout = layout_of(args, call.router, device_of(device));
-    return layout.fits(call.router) && call.tokens <= INT32_MAX >> layout.lane_shift ? 0
-                                                                                     : MOE_DECLINE;
+    const RouteCall call = route_call_of(args, device);
+    const SieveLayout layout = SieveLayout::best(args, call.router, device);
+    if (merging_is_sooner(call, layout, device) &&
+        MergeLayout(args, call.router, device).fits(call, device))
+        return MOE_DECLINE;
+    const bool fits =
+        layout.fits(call.router) &&
+        call.tokens <= INT32_MAX >> (layout.team.lane_shift + layout.team.block_shift) &&
+        BlockRanking::bytes(layout, call.router.routing) + STATIC_BYTES <=
+            size_t(device.shared_bytes);
+    return fits ? 0 : MOE_DECLINE;
 }
 
 moe_status run_by_sieve(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_route_args>(op);
     const RouteCall call = route_call_of(args, device_of(launch));
-    const SieveLayout layout = layout_of(args, call.router, device_of(launch));
+    const SieveLayout layout = SieveLayout::best(args, call.router, device_of(launch));
+    const Team team = layout.team;
+    const int threads = team.wide() ? team.lanes() : SIEVE_THREADS;
     const auto blocks =
-        unsigned(ceil_div(int64_t(call.tokens), SIEVE_THREADS >> layout.lane_shift));
-    const auto kernel = layout.held <= SIEVE_MIN_HELD       ? route_by_sieve<SmallSieve>
-                        : !call.router.ranks_logits()       ? route_by_sieve<GeneralSieve>
-                        : layout.held <= SIEVE_MAX_HELD / 2 ? route_by_sieve<HalfSieve>
-                                                            : route_by_sieve<PlainSieve>;
-    return enqueue(launch, kernel, blocks, SIEVE_THREADS, 0, call,
+        unsigned(ceil_div(int64_t(call.tokens), threads / team.lanes()) * team.blocks());
+    return enqueue(launch, kernel_for(layout, call.router), Grid(blocks, team.blocks()), threads,
+                   team.wide() ? BlockRanking::bytes(layout, call.router.routing) : 0, call,
                    data_of<int32_t>(args.slot_numbers), layout);
 }
 

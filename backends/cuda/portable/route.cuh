@@ -13,10 +13,17 @@ struct Router {
     uint32_t *fault;
 
     __host__ __device__ bool ranks_logits() const { return !bias && routing.groups == 1; }
+    __host__ __device__ bool drops_groups() const { return routing.keep_groups < routing.groups; }
 
     /* Softmax's denominator cancels when the weights, the largest among them, are renormalized. */
-    DEVICE bool needs_all_scores() const {
-        return !ranks_logits() || !routing.renormalize || routing.replay;
+    DEVICE bool needs_denominator() const {
+        return routing.score == MOE_SOFTMAX &&
+               (!ranks_logits() || !routing.renormalize || routing.replay);
+    }
+
+    /* Whether an expert's key depends on no other's logit. */
+    bool keys_are_independent() const {
+        return routing.groups == 1 && !(bias && routing.score == MOE_SOFTMAX);
     }
 
     DEVICE float weight(float score, float sum) const {
@@ -47,11 +54,15 @@ struct GroupKey {
         first = most(first, larger);
     }
 
-    /* For the whole warp; each aligned run of `lanes` lanes has a group, or gets NO_KEY. */
-    DEVICE uint32_t across(int lanes, const moe_routing &routing) {
+    /* For the whole warp; each aligned run of `lanes` lanes has a group, or no expert at all. */
+    DEVICE GroupKey &across(int lanes) {
 #pragma unroll 1
         for (int step = 1; step < lanes; step *= 2)
             add(shuffle_xor(first, step), shuffle_xor(second, step));
+        return *this;
+    }
+
+    DEVICE uint32_t worth(const moe_routing &routing) const {
         if (routing.group_score == MOE_GROUP_TOP2 && second != NO_KEY)
             return key_of(value_of(first) + value_of(second));
         return first;
@@ -60,7 +71,8 @@ struct GroupKey {
     /* Whether the group is among the best, where the token's lanes, from `first_lane` on, have
      * every group in turn, each in 1 << `shift` of them. */
     DEVICE bool is_kept(int first_lane, int shift, const moe_routing &routing) {
-        const Candidate own = {across(1 << shift, routing), (lane_id() - first_lane) >> shift};
+        const Candidate own = {across(1 << shift).worth(routing),
+                               (lane_id() - first_lane) >> shift};
         int better = 0;
         for (int other = 0; other < routing.groups; other++)
             better +=
@@ -115,10 +127,13 @@ struct Keys {
         float values[N];
         uint32_t keys[N];
         experts.load(logit, values);
-        if (router.needs_all_scores())
-            scores = scores_of(routing.score, WARP, [&](auto visit) { visit(values); });
+        if (router.needs_denominator()) {
+            Denominator own = Denominator::empty();
+            own.add(values);
+            scores = own.across(WARP).scores();
+        }
         make_keys(experts, values, keys);
-        if (routing.keep_groups < routing.groups) {
+        if (router.drops_groups()) {
             GroupKey group;
 #pragma unroll
             for (uint32_t key : keys)
@@ -132,14 +147,8 @@ struct Keys {
     }
 
     DEVICE void find_scores() {
-        if (router.needs_all_scores())
-            scores = scores_of(router.routing.score, WARP, [&](auto visit) {
-                LogitBatch{lane_id(), WARP, router.experts}.onwards([&](LogitBatch batch) {
-                    float logits[LogitBatch::RUNS];
-                    batch.load(logit, logits);
-                    visit(logits);
-                });
-            });
+        if (router.needs_denominator())
+            scores = denominator_of(logit, {lane_id(), WARP, router.experts}).across(WARP).scores();
     }
 
     template <class Visit>
@@ -158,14 +167,14 @@ struct Keys {
     DEVICE uint32_t group_key(int group) const {
         GroupKey key;
         for_each_expert(experts_of(group), [&](Candidate expert) { key.add(expert.key); });
-        return key.across(lanes(), router.routing);
+        return key.across(lanes()).worth(router.routing);
     }
 
     /* Calls take(place, id) for each chosen expert. */
     template <class Take>
     DEVICE void choose(Take take) const {
         const moe_routing &routing = router.routing;
-        const bool drops_groups = routing.keep_groups < routing.groups;
+        const bool drops_groups = router.drops_groups();
         /* The first round is mostly the only one, so its keys are kept. */
         uint32_t first_key = drops_groups ? UNKNOWN_KEY : NO_KEY;
         const auto for_each_group = [&](auto visit) {
@@ -232,7 +241,7 @@ DEVICE Route route_token(const Router &router, Logits logit, AnyInts ids, float 
         ids.set(first_slot + lane_id(), id);
 
     const float chosen_logit = id < 0 ? 0.0f : logit(id);
-    if (!router.needs_all_scores())
+    if (!router.needs_denominator())
         scores.peak = shuffle(chosen_logit, 0);
     const float score = id < 0 ? 0.0f : scores(chosen_logit);
     float sum = score;
@@ -261,10 +270,13 @@ struct RouteCall {
     float *weights;
     int tokens;
 
-    template <bool HOLD>
-    DEVICE Route route(int token) const {
-        return route_token<HOLD>(router, TokenLogits{logits, token}, ids, weights,
-                                 token * router.routing.top_k);
+    /* For the whole grid. */
+    DEVICE void number_slots(int32_t *numbers) const {
+        const uint32_t top_k = router.routing.top_k, slots = numbers ? tokens * top_k : 0;
+#pragma unroll 1
+        for (uint32_t slot = blockIdx.x * blockDim.x + threadIdx.x; slot < slots;
+             slot += gridDim.x * blockDim.x)
+            numbers[slot] = int(slot % top_k * tokens + slot / top_k);
     }
 };
 

@@ -1,150 +1,311 @@
-/* The gradient of route. A few lanes share a token. They write the row of dlogits as if no expert
- * had been chosen, and then write over the entries of those that were. */
+/* The gradient of route. A block builds a tile of dlogits in shared memory. A team of its threads
+ * takes one token at a time: it fills the row as if no expert had been chosen, and then adds to the
+ * entries of those that were. */
+#include <initializer_list>
+
 #include "kernels.h"
-#include "scores.cuh"
+#include "route_team.cuh"
+#include "route_tile.cuh"
 #include "tiling.cuh"
 
 namespace {
 
-/* Fewer lanes a token spread its fixed costs wider. Slots alone do not ask for more than many. */
-constexpr int RUNS_PER_LANE = 4, SINGLES_PER_LANE = 32, SLOTS_PER_LANE = 2, MANY_LANES = 8;
-
-/* The logits that a lane loads before it uses any. */
-template <int RUN>
-constexpr int COUNT = RUN > 1 ? RUNS_PER_LANE *RUN : 8;
+/* Of a block of several teams, and of the largest team in one block. */
+constexpr int GRAD_THREADS = 128, MOST_LANES = 256;
+/* A thread's share of a tile. More spread its fixed costs wider, and fewer are done sooner. */
+constexpr int MOST_CELLS = 48, FEW_CELLS = 4;
+/* The slots that a lane keeps in registers. It reads any others twice. */
+constexpr int HELD_SLOTS = 4;
 
 struct RouteGrad {
     moe_routing routing;
-    AnyFloats logits, dlogits;
+    AnyFloats logits, add, dlogits;
     AnyInts ids;
     const float *dweights, *weights; /* weights, if any, stand in for the logits */
-    Rows<float> add;
-    int experts;
+    int tokens, experts;
     uint32_t *fault;
+};
+
+struct GradLayout {
+    Team team;
+    int part_shift; /* log2 of a row's blocks. They are a team only where they need to be. */
+    TileShape tile;
 };
 
 /* The derivative of a score by its own logit, but for softmax's denominator. */
 DEVICE float slope(int32_t kind, float logit, float score) {
-    if (kind == MOE_SOFTMAX)
-        return score;
     if (kind == MOE_SIGMOID)
         return score * sigmoid(-logit);
-    return score == 0.0f ? 0.0f : sigmoid(logit) / (2.0f * score);
+    return score == 0.0f ? 0.0f : __fdividef(sigmoid(logit), 2.0f * score);
 }
 
-/* add - mean * p, for one batch of experts. */
-template <int RUN>
-DEVICE void write_unchosen(const RouteGrad &call, int token, LogitBatch batch, Scores scores,
-                           float mean) {
-    float values[COUNT<RUN>] = {};
-    if (call.add.data)
-        get_runs<RUN>(call.add[token], batch, 0.0f, values);
-    if (mean != 0.0f) {
-        float logits[COUNT<RUN>];
-        call.logits.get_runs<RUN>(token, batch, 0.0f, logits);
+/* Where scores come from. Only with SOFTMAX has every logit a gradient. */
+enum class Source { WEIGHTS, SOFTMAX, OWN_LOGIT };
+
+/* As it is loaded. To widen the id would be to wait for it. */
+struct Slot {
+    int32_t id, id_top; /* the same word twice, for i32 */
+    float dweight, weight;
+};
+
+struct ScoredSlot {
+    int cell;                    /* or -1 if it is not for this thread to write */
+    float dweight, score, slope; /* 0 without a route */
+};
+
+/* One thread's part in a tile. Every function is for whole warps, and the whole team. */
+template <Source SOURCE>
+struct Gradient {
+    const RouteGrad &call;
+    const GradLayout &layout;
+    const LogitTile tile;
+    const int lanes = layout.team.lanes(), lane = int(threadIdx.x) & (lanes - 1);
+    const uint32_t row = threadIdx.x >> layout.team.lane_shift;
+    const int token = tile.token + least(row, tile.rows - 1), top_k = call.routing.top_k;
+    /* Each warp of a wide team goes through all the slots. */
+    const int slot_lanes = least(lanes, WARP), slot_lane = lane & (WARP - 1);
+    const int slots = row < tile.rows ? top_k : 0;
+
+    /* A bit for each cell. */
+    DEVICE uint32_t *marks() const {
+        return reinterpret_cast<uint32_t *>(tile.cells()) + layout.tile.cells();
+    }
+    DEVICE void sync() const { lanes > WARP ? __syncthreads() : sync_warp(); }
+
+    /* Calls visit(i, k) if any lane's i-th slot in registers exists. */
+    template <class Visit>
+    DEVICE void for_each_held(Visit visit) const {
 #pragma unroll
-        for (int i = 0; i < COUNT<RUN>; i++)
-            values[i] -= softmax_term(logits[i], scores.peak) * (scores.share * mean);
+        for (int i = 0; i < HELD_SLOTS; i++) {
+            if (i > 0 && i * slot_lanes >= top_k)
+                break;
+            visit(i, slot_lane + i * slot_lanes);
+        }
     }
-    call.dlogits.set_runs<RUN>(token, batch, values);
-}
 
-template <int RUN>
-DEVICE void differentiate(const RouteGrad &call, int token, bool exists, int lane, int lanes) {
-    const moe_routing &routing = call.routing;
-    const TokenLogits logit = {call.logits, token};
-    const int first = token * routing.top_k;
-    const auto id_at = [&](int k) {
-        return checked_id(call.ids.get(first + k), call.experts, call.fault);
-    };
+    DEVICE Slot slot_at(int k) const {
+        const uint32_t at = token * top_k + k, wide = call.ids.wide;
+        const int32_t *words = static_cast<const int32_t *>(call.ids.data);
+        return {words[at << wide], words[at << wide | wide], call.dweights[at],
+                SOURCE == Source::WEIGHTS ? call.weights[at] : 0.0f};
+    }
 
-    /* Renormalized, only differences between dweights count. Taking the first slot's out beforehand
-     * keeps them exact when that slot has nearly all the weight. */
-    const float center = routing.renormalize && id_at(0) >= 0 ? call.dweights[first] : 0.0f;
-    const LogitBatch batches = {lane * RUN, lanes * RUN, call.experts};
-    Scores scores = {routing.score, 0.0f, 1.0f};
-    if (!call.weights)
-        scores = scores_of(routing.score, lanes, [&](auto visit) {
-            batches.onwards<COUNT<RUN> / RUN>([&](LogitBatch batch) {
-                float logits[COUNT<RUN>];
-                call.logits.get_runs<RUN>(token, batch, -INFINITY, logits);
-                visit(logits);
+    DEVICE int64_t id_of(Slot slot) const {
+        return int64_t(uint64_t(call.ids.wide ? slot.id_top : slot.id >> 31) << 32 |
+                       uint32_t(slot.id));
+    }
+
+    /* `in_tile` tells that the row is there, whole and as logits. */
+    DEVICE ScoredSlot scored(Slot slot, bool exists, Scores scores, bool in_tile) const {
+        const int id = checked_id(id_of(slot), call.experts, call.fault);
+        if (id < 0 || !exists)
+            return {-1, 0.0f, 0.0f, 0.0f};
+        /* Each cell is left to one warp. */
+        const uint32_t column = id - tile.column;
+        const int cell = column < tile.width && lane < WARP ? int(tile.start_of(row) + column) : -1;
+        if (SOURCE == Source::WEIGHTS)
+            return {cell, slot.dweight, slot.weight * scores.share, slot.weight * scores.share};
+        const float logit =
+            in_tile ? tile.cells()[tile.start_of(row) + id] : call.logits.get(token, id);
+        if (SOURCE == Source::SOFTMAX) {
+            const float score = softmax_term(logit, scores.peak) * scores.share;
+            return {cell, slot.dweight, score, score};
+        }
+        const float score = scores.kind == MOE_SIGMOID ? sigmoid(logit) : sqrt_softplus(logit);
+        return {cell, slot.dweight, score, slope(scores.kind, logit, score)};
+    }
+
+    DEVICE Scores softmax_of_row() const {
+        const bool out_of_reach = layout.part_shift > layout.team.block_shift;
+        const Denominator own = out_of_reach ? denominator_of(TokenLogits{call.logits, token},
+                                                              {lane, lanes, call.experts})
+                                             : tile.denominator(row, lane, lanes);
+        return (lanes > WARP ? layout.team.total(own) : own.across(lanes)).scores();
+    }
+
+    /* Turns the row's logits into their terms times a factor. 0 also clears those that are NaN. */
+    DEVICE void scale_terms(float peak, float factor) const {
+        tile.walk(row, lane, lanes, [&](auto &cells) {
+            auto own = cells;
+#pragma unroll
+            for (float &value : own.values)
+                value = factor == 0.0f ? 0.0f : softmax_term(value, peak) * factor;
+            cells = own;
+        });
+    }
+
+    /* Of the slots that name the same expert as slot k, the first gets the sum of their dweight -
+     * center - shift. Returns whether k is that one. */
+    DEVICE bool sum_repeats(int k, float center, float shift, float &dscore) const {
+        const int64_t id = id_of(slot_at(k));
+        dscore = 0.0f;
+#pragma unroll 1
+        for (int other = 0; other < top_k; other++)
+            if (const Slot slot = slot_at(other); id_of(slot) == id) {
+                if (other < k)
+                    return false;
+                dscore += slot.dweight - center - shift;
+            }
+        return true;
+    }
+
+    DEVICE void differentiate(const Slot (&loaded)[HELD_SLOTS]) const {
+        const moe_routing &routing = call.routing;
+        const Scores scores = SOURCE == Source::SOFTMAX
+                                  ? softmax_of_row()
+                                  : Scores{routing.score, 0.0f, __fdividef(1.0f, routing.scale)};
+        const auto for_each_later = [&](int first, auto visit) {
+#pragma unroll 1
+            for (int k = first; k < slots; k += slot_lanes)
+                visit(k, scored(slot_at(k), true, scores, false));
+        };
+        const int first_later = slot_lane + HELD_SLOTS * slot_lanes;
+
+        /* Renormalized, only differences between dweights count. Taking the first slot's out
+         * beforehand keeps them exact when that slot has nearly all the weight. */
+        float center = 0.0f, sum = 0.0f, weighted = 0.0f;
+        uint32_t marked = 0;
+        const auto count = [&](int, ScoredSlot slot) {
+            sum += slot.score;
+            weighted += slot.score == 0.0f ? 0.0f : slot.score * (slot.dweight - center);
+            if (slot.cell >= 0)
+                marked |= atomicOr(marks() + (slot.cell >> 5), 1u << (slot.cell & 31)) >>
+                          (slot.cell & 31);
+        };
+        ScoredSlot held[HELD_SLOTS];
+        for_each_held([&](int i, int k) {
+            held[i] = scored(loaded[i], k < slots, scores,
+                             SOURCE == Source::SOFTMAX && layout.part_shift == 0);
+            if (i == 0 && routing.renormalize)
+                center = shuffle(held[0].dweight, lane_id() - slot_lane);
+            count(k, held[i]);
+        });
+        for_each_later(first_later, count);
+        const bool repeats = warp_ballot(marked & 1);
+#pragma unroll 1
+        for (int step = 1; step < slot_lanes; step *= 2) {
+            sum += shuffle_xor(sum, step);
+            weighted += shuffle_xor(weighted, step);
+        }
+
+        /* A slot's score has the gradient (dweight - center - shift) * factor. `mean` is the sum of
+         * those times their scores, which softmax takes from every expert's. */
+        float shift = 0.0f, factor = routing.scale, mean = routing.scale * weighted;
+        if (routing.renormalize) {
+            const float inverse = fast_reciprocal(sum + RENORMALIZE_EPSILON),
+                        slack = RENORMALIZE_EPSILON * inverse;
+            shift = weighted * inverse - center * slack;
+            factor *= inverse;
+            mean = routing.scale * (center + shift) * slack;
+        }
+        if (SOURCE == Source::SOFTMAX) {
+            sync();
+            scale_terms(scores.peak, mean == 0.0f ? 0.0f : -mean * scores.share);
+            sync();
+        }
+        if (!repeats)
+            for_each_held([&](int i, int) {
+                if (held[i].cell >= 0)
+                    tile.cells()[held[i].cell] +=
+                        held[i].slope * factor * (held[i].dweight - center - shift);
             });
+        for_each_later(repeats ? slot_lane : first_later, [&](int k, ScoredSlot slot) {
+            float dscore = slot.dweight - center - shift;
+            if (slot.cell >= 0 && (!repeats || sum_repeats(k, center, shift, dscore)))
+                tile.cells()[slot.cell] += slot.slope * factor * dscore;
         });
-    const auto score_at = [&](int k, int id) {
-        return call.weights ? call.weights[first + k] / routing.scale : scores(logit(id));
-    };
-    float sum = 0.0f, weighted = 0.0f;
-    int routes = 0;
-#pragma unroll 1
-    for (int k = lane; k < routing.top_k; k += lanes)
-        if (const int id = id_at(k); id >= 0) {
-            const float score = score_at(k, id);
-            sum += score;
-            weighted = fmaf(score, call.dweights[first + k] - center, weighted);
-            routes++;
-        }
-    sum = warp_sum(sum, lanes);
-    weighted = warp_sum(weighted, lanes);
-    const bool dense = warp_sum(routes, lanes) > 0 && routing.score == MOE_SOFTMAX && !call.weights;
-
-    /* A slot's score has the gradient (dweight - center - shift) * factor. `mean` is the sum of
-     * those times their scores, which softmax takes from every expert's. */
-    float shift = 0.0f, factor = routing.scale, mean = routing.scale * weighted;
-    if (routing.renormalize) {
-        const float divisor = sum + RENORMALIZE_EPSILON, slack = RENORMALIZE_EPSILON / divisor;
-        shift = weighted / divisor - center * slack;
-        factor /= divisor;
-        mean = routing.scale * (center + shift) * slack;
     }
 
-    if (exists)
-        batches.onwards<COUNT<RUN> / RUN>([&](LogitBatch batch) {
-            write_unchosen<RUN>(call, token, batch, scores, dense ? mean : 0.0f);
-        });
-    sync_warp();
+    DEVICE void run() const {
+        Slot loaded[HELD_SLOTS];
+        for_each_held([&](int i, int k) { loaded[i] = slot_at(least(k, top_k - 1)); });
 #pragma unroll 1
-    for (int k = lane; exists && k < routing.top_k; k += lanes)
-        if (const int id = id_at(k); id >= 0) {
-            float dscore = 0.0f; /* slots that repeat an id all write the same sum */
-#pragma unroll 4
-            for (int other = first; other < first + routing.top_k; other++)
-                if (call.ids.get(other) == id)
-                    dscore += call.dweights[other] - center - shift;
-            const float score = score_at(k, id);
-            const float own =
-                (call.weights ? score : slope(routing.score, logit(id), score)) * factor * dscore;
-            const float added = call.add.data ? call.add[token][id] : 0.0f;
-            call.dlogits.set(token, id, added + (own - (dense ? score * mean : 0.0f)));
+        for (int i = int(threadIdx.x); i * 32 < layout.tile.cells(); i += int(blockDim.x))
+            marks()[i] = 0;
+        const AnyFloats add = {call.add.data, call.add.stride, MOE_F32};
+        if (SOURCE == Source::SOFTMAX)
+            tile.load(call.logits);
+        else if (add.data)
+            tile.load(add);
+        else
+            tile.clear();
+        __syncthreads();
+        differentiate(loaded);
+        __syncthreads();
+        if (SOURCE == Source::SOFTMAX && add.data) {
+            tile.load<true>(add);
+            __syncthreads();
         }
+        tile.store(call.dlogits);
+    }
+};
+
+template <Source SOURCE>
+__global__ void __launch_bounds__(MOST_LANES)
+    route_grad(RouteGrad call, GradLayout layout, int first_token) {
+    if (SOURCE == Source::SOFTMAX && layout.team.block_shift > 0)
+        sync_cluster();
+    await_earlier_kernels();
+    const int token = first_token + int(blockIdx.x >> layout.part_shift) * layout.tile.rows;
+    const int part = int(blockIdx.x & ((1 << layout.part_shift) - 1));
+    Gradient<SOURCE>{call,
+                     layout,
+                     {layout.tile, call.dlogits, token,
+                      least(part * layout.tile.width, call.experts), call.tokens, call.experts}}
+        .run();
 }
 
-template <int RUN>
-__global__ void __launch_bounds__(TILE_THREADS) route_grad(RouteGrad call, Tiling tiling) {
-    await_earlier_kernels();
-    tiling.for_each_row([&](int token, bool exists) {
-        differentiate<RUN>(call, token, exists, tiling.lane(), tiling.lanes());
-    });
+GradLayout layout_of(const moe_route_grad_args &args, bool softmax, const gpu_device &device) {
+    constexpr int LARGEST = GPU_MAX_CLUSTER * MOST_LANES, BUSY_THREADS = 512;
+    const int experts = int(args.dlogits.shape[1]);
+    int needed =
+        most(ceil_div(experts, MOST_CELLS), least(ceil_div(args.routing.top_k, HELD_SLOTS), WARP));
+    /* Rows that lie far apart get a block each. */
+    for (const moe_tensor *matrix : {&args.logits, &args.add, &args.dlogits})
+        if (!TileShape::reaches(matrix->stride[0], GRAD_THREADS))
+            needed = most(needed, 2 * WARP);
+    /* A cluster's barriers take as long as a block does over this many cells. */
+    const bool alone = softmax && experts <= MOST_LANES * 4 * FEW_CELLS;
+    const int useful = least(most(experts / FEW_CELLS, least(args.routing.top_k, WARP)),
+                             alone ? MOST_LANES : LARGEST);
+    const int shift = team_shift(args.dlogits.shape[0], least(needed, LARGEST), useful,
+                                 int64_t(device.processors) * BUSY_THREADS);
+    const int lane_shift = least(shift, log2_of(MOST_LANES)), part_shift = shift - lane_shift;
+    const bool clustered = softmax && 1 << part_shift <= gpu_cluster_limit(device);
+    const int rows = 1 << lane_shift > WARP ? 1 : GRAD_THREADS >> lane_shift;
+    const int width = part_shift > 0 ? ceil_div(experts, WARP << part_shift) * WARP : experts;
+    return {{lane_shift, clustered ? part_shift : 0},
+            part_shift,
+            TileShape::of(args.dlogits, rows, width, softmax ? 1 << lane_shift : WARP)};
 }
 
 moe_status run(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_route_grad_args>(op);
     const RouteGrad call = {args.routing,
                             floats_of(args.logits),
+                            floats_of(args.add),
                             floats_of(args.dlogits),
                             ints_of(args.ids),
                             data_of<float>(args.dweights),
                             data_of<float>(args.weights),
-                            rows_of<float>(args.add),
+                            int(args.dlogits.shape[0]),
                             int(args.dlogits.shape[1]),
                             device_of(launch).fault};
-    const bool in_runs = call.experts % LOGIT_RUN == 0 && runs_aligned(args.logits) &&
-                         runs_aligned(args.add) && runs_aligned(args.dlogits);
-    const Tiling tiling(args.dlogits.shape[0], call.experts,
-                        in_runs ? COUNT<LOGIT_RUN> : SINGLES_PER_LANE,
-                        least(ceil_div(args.routing.top_k, SLOTS_PER_LANE), MANY_LANES));
-    return enqueue(launch, in_runs ? route_grad<LOGIT_RUN> : route_grad<1>, tiling.row_grid(),
-                   TILE_THREADS, 0, call, tiling);
+    const bool softmax = !call.weights && args.routing.score == MOE_SOFTMAX;
+    const auto kernel = call.weights ? route_grad<Source::WEIGHTS>
+                        : softmax    ? route_grad<Source::SOFTMAX>
+                                     : route_grad<Source::OWN_LOGIT>;
+    const GradLayout layout = layout_of(args, softmax, device_of(launch));
+    const int rows = layout.tile.rows, cells = layout.tile.cells();
+    const int64_t at_once = (MAX_GRID_X >> layout.part_shift) * rows;
+    moe_status status = MOE_OK;
+    for (int64_t first = 0; first < call.tokens && status == MOE_OK; first += at_once) {
+        const auto tiles = unsigned(ceil_div(least(call.tokens - first, at_once), rows));
+        status = enqueue(launch, kernel, Grid(tiles << layout.part_shift, layout.team.blocks()),
+                         rows * layout.team.lanes(), cells * sizeof(float) + cells / 8, call,
+                         layout, int(first));
+    }
+    return status;
 }
 
 } // namespace

@@ -1,117 +1,24 @@
-/* Routing with several tokens to a warp, at a few instructions a logit.
+/* Routing at a few instructions a logit, by a team for each token: a few lanes of a warp or, for
+ * long rows, the blocks of a cluster.
  *
  * A lane holds some of its token's keys in registers, and takes the maxima of eight parts of them.
- * The K-th largest of the token's maxima is a threshold that at least K keys reach, and seldom many
- * more. Only those candidates are ranked, exactly, each by counting the ones above it. */
+ * The K-th largest of the team's maxima is a threshold that at least K keys reach, and seldom many
+ * more. Only those candidates are ranked. */
 #ifndef MOE_PORTABLE_ROUTE_SIEVE_CUH
 #define MOE_PORTABLE_ROUTE_SIEVE_CUH
 
-#include "route.cuh"
-#include "tiling.cuh"
-
-/* For each lane of a token: the keys that it holds at a time, the maxima that it offers for the
- * threshold, the most slots, and the room for candidates. */
-constexpr int SIEVE_MIN_HELD = 8, SIEVE_MAX_HELD = 32;
-constexpr int SIEVE_OFFERS = 4, SIEVE_SLOTS = 2, SIEVE_ROOM = 8;
-
-/* How a token's experts are shared out. As in route_token, a lane's all belong to one group. */
-struct SieveLayout {
-    int lane_shift, group_shift; /* log2 of the lanes of a token, and of a group */
-    int run_shift;               /* log2 of the consecutive logits in one access */
-    int held;                    /* keys a lane; past SIEVE_MAX_HELD it takes them in turns */
-    bool full;                   /* whether every lane has SIEVE_MAX_HELD keys, in runs */
-
-    /* The fewest lanes do the least work. More finish sooner, if there are `threads` for them. */
-    template <class Args>
-    static SieveLayout of(const Args &args, const Router &router, int64_t threads) {
-        const moe_routing &routing = router.routing;
-        const bool in_runs = router.group_size % LOGIT_RUN == 0 && runs_aligned(args.logits) &&
-                             runs_aligned(args.bias);
-        const int run = in_runs ? LOGIT_RUN : 1, groups = shift_for(routing.groups, 1, WARP);
-        const auto shift_to_hold = [&](int held) {
-            const int lanes = most(ceil_div(router.group_size, held),
-                                   ceil_div(routing.top_k, SIEVE_SLOTS * routing.keep_groups));
-            return shift_for(lanes, 1, WARP >> groups);
-        };
-        int shift = shift_to_hold(SIEVE_MIN_HELD);
-        if (args.logits.shape[0] << (groups + shift) > threads)
-            shift = shift_to_hold(SIEVE_MAX_HELD);
-        return {groups + shift, shift, log2_of(run),
-                ceil_div(router.group_size, run << shift) * run,
-                in_runs && router.experts == (SIEVE_MAX_HELD << (groups + shift))};
-    }
-
-    /* Taking turns needs keys that depend on no other expert's logit. */
-    bool fits(const Router &router) const {
-        const moe_routing &routing = router.routing;
-        const bool independent =
-            routing.groups == 1 && !(router.bias && routing.score == MOE_SOFTMAX);
-        return routing.groups <= WARP &&
-               routing.top_k <= SIEVE_SLOTS * routing.keep_groups << group_shift &&
-               (held <= SIEVE_MAX_HELD || independent);
-    }
-};
-
-/* A candidate as a number that is the larger the better it is. A difference keeps its sign. */
-struct Entry {
-    static constexpr uint32_t ID_BITS = MOE_MAX_EXPERTS - 1;
-    uint64_t bits;
-
-    DEVICE static Entry of(uint32_t key, int id) {
-        return {uint64_t(key) * MOE_MAX_EXPERTS + (ID_BITS - id)};
-    }
-    DEVICE int id() const { return int(~uint32_t(bits) & ID_BITS); }
-    DEVICE uint32_t key() const { return uint32_t(bits / MOE_MAX_EXPERTS); }
-    DEVICE int count_if_below(Entry other) const { return int((bits - other.bits) >> 63); }
-};
-
-/* A warp's shared memory. A gap after each token's candidates, or each two if a token has one lane,
- * spreads them over the banks. */
-struct SieveMemory {
-    static constexpr int GAP = 2;
-    __align__(16) Entry candidates[SIEVE_ROOM * WARP + GAP * WARP / 2];
-    Entry best[SIEVE_SLOTS * WARP];
-};
-
-DEVICE uint32_t first_bits(int count) { return uint32_t((uint64_t(1) << count) - 1); }
-
-DEVICE void put_in_order(float &larger, float &smaller) {
-    const float first = larger;
-    larger = fmaxf(first, smaller);
-    smaller = fminf(first, smaller);
-}
-
-/* Four values that rise and then fall, or the reverse, to largest first. */
-DEVICE void sort_bitonic(float (&four)[SIEVE_OFFERS]) {
-    put_in_order(four[0], four[2]);
-    put_in_order(four[1], four[3]);
-    put_in_order(four[0], four[1]);
-    put_in_order(four[2], four[3]);
-}
-
-DEVICE void sort_four(float (&four)[SIEVE_OFFERS]) {
-    sort_bitonic(four);
-    put_in_order(four[1], four[2]);
-}
+#include "route_ranking.cuh"
+#include "route_sort.cuh"
 
 /* A bitonic sort, largest first, over each aligned run of `lanes` lanes that are sorted already. */
 template <int HALF = 1>
 DEVICE void sort_across(float (&four)[SIEVE_OFFERS], int lanes) {
-    [[maybe_unused]] const auto exchange = [&](int partner, int step, int mirror) {
-        float others[SIEVE_OFFERS];
-#pragma unroll
-        for (int i = 0; i < SIEVE_OFFERS; i++)
-            others[i] = shuffle_xor(four[i ^ mirror], partner);
-#pragma unroll
-        for (int i = 0; i < SIEVE_OFFERS; i++)
-            four[i] = lane_id() & step ? fminf(four[i], others[i]) : fmaxf(four[i], others[i]);
-    };
     if constexpr (HALF < WARP)
         if (HALF < lanes) {
-            exchange(2 * HALF - 1, HALF, SIEVE_OFFERS - 1);
+            exchange_across<SIEVE_OFFERS - 1>(four, 2 * HALF - 1, HALF);
 #pragma unroll
             for (int step = HALF / 2; step > 0; step /= 2)
-                exchange(step, step, 0);
+                exchange_across<0>(four, step, step);
             sort_bitonic(four);
             sort_across<2 * HALF>(four, lanes);
         }
@@ -122,135 +29,190 @@ struct FullBatch : LogitBatch {
     DEVICE bool has(int) const { return true; }
 };
 
-/* One lane's part in routing a token. Every function is for the whole warp. PLAIN leaves out the
- * code, and the registers, for keys that are not the logits themselves. */
-template <int HELD, bool PLAIN>
-struct Sieve {
-    /* That a processor has the registers for. */
-    static constexpr int THREADS = PLAIN || HELD < SIEVE_MAX_HELD ? FILLING_THREADS : 768;
+/* One lane's part in routing a token. Every function is for whole warps, and the whole team. PLAIN
+ * leaves out the code, and the registers, for keys that are not the logits themselves. With TURNS a
+ * lane may have more keys than it holds. */
+template <int HELD, bool PLAIN, bool TURNS = false, class Ranking = WarpRanking>
+class Sieve {
+  public:
+    /* The threads that a processor has the registers for. */
+    static constexpr bool LIGHT =
+        HELD <= (PLAIN ? SIEVE_HELD : SIEVE_FEW_HELD) && TURNS == Ranking::WIDE;
+    static constexpr int THREADS = LIGHT ? FILLING_THREADS : 768;
 
-    /* Worth further forms of the loads. */
-    static constexpr bool USUAL = PLAIN && HELD == SIEVE_MAX_HELD;
+    DEVICE Sieve(const RouteCall &route, SieveLayout given, Ranking lists, int own_token)
+        : call(route), layout(given), ranking(lists), token(own_token) {
+        const int group = lane >> layout.group_shift, size = router.group_size;
+        const int rank =
+            lane + ((WIDE ? layout.team.block() : 0) - group) * (1 << layout.group_shift);
+        experts = {group * size + rank * LOGIT_RUN, 1 << step_shift(),
+                   least((group + 1) * size, router.experts)};
+    }
+
+    /* Lanes that have no token repeat another's, and write nothing. */
+    DEVICE void route(bool exists) {
+        choose();
+        if (WIDE && layout.team.block() > 0)
+            return;
+        Route slots[SIEVE_SLOTS];
+        find_slots(slots);
+        float sum = 0.0f;
+        scores.with_known_kind([&](Scores known) {
+            for_each_slot([&](int i, int k) {
+                const float score = known(slots[i].weight);
+                sum += slots[i].weight = slots[i].id < 0 || k >= top_k ? 0.0f : score;
+            });
+        });
+        const float factor =
+            router.weight(1.0f, router.routing.renormalize ? ranking.sum(sum) : 0.0f);
+        for_each_slot([&](int i, int k) {
+            if (!exists || k >= top_k)
+                return;
+            if (!replays())
+                call.ids.set(token * top_k + k, slots[i].id);
+            call.weights[token * top_k + k] = slots[i].id < 0 ? 0.0f : slots[i].weight * factor;
+        });
+    }
+
+  private:
+    static constexpr bool WIDE = Ranking::WIDE;
+    /* One for each value that a lane holds. */
+    using Bits = std::conditional_t<(HELD > 32), uint64_t, uint32_t>;
 
     const RouteCall &call;
     const SieveLayout layout;
-    const int token, lanes, lane;
-    Entry *const candidates, *const best;
+    const Ranking ranking;
+    const int token;
+    const Router &router = call.router;
+    const int top_k = ranking.top_k, lanes = ranking.lanes, lane = ranking.lane;
     LogitBatch experts; /* the lane's, in this turn */
-    Scores scores;
+    Scores scores = {router.routing.score, -FLT_MAX, 1.0f};
 
-    DEVICE Sieve(const RouteCall &route, SieveLayout given, SieveMemory &memory, int own_token)
-        : call(route), layout(given), token(own_token), lanes(1 << given.lane_shift),
-          lane(lane_id() & (lanes - 1)),
-          candidates(memory.candidates + first_lane() * SIEVE_ROOM +
-                     (lane_id() >> most(given.lane_shift, 1)) * SieveMemory::GAP),
-          best(memory.best + first_lane() * SIEVE_SLOTS), scores{route.router.routing.score,
-                                                                 -FLT_MAX, 1.0f} {
-        const int group = lane >> layout.group_shift, size = call.router.group_size;
-        experts = {group * size + ((lane - (group << layout.group_shift)) << layout.run_shift),
-                   1 << (layout.group_shift + layout.run_shift),
-                   least((group + 1) * size, call.router.experts)};
-    }
+    DEVICE static Bits first_bits(int count) { return Bits((uint64_t(1) << count) - 1); }
+    DEVICE bool replays() const { return router.routing.replay; }
+    DEVICE bool ranks_logits() const { return PLAIN || router.ranks_logits(); }
+    DEVICE int id_at(uint32_t i) const { return experts.start(i / LOGIT_RUN) + i % LOGIT_RUN; }
 
-    DEVICE int first_lane() const { return lane_id() - lane; }
-    DEVICE int top_k() const { return call.router.routing.top_k; }
-    DEVICE bool replays() const { return call.router.routing.replay; }
-    DEVICE bool ranks_logits() const { return PLAIN || call.router.ranks_logits(); }
-
-    DEVICE int id_at(int i) const {
-        return experts.start(i >> layout.run_shift) + (i & ((1 << layout.run_shift) - 1));
+    DEVICE int step_shift() const {
+        return log2_of(LOGIT_RUN) + layout.group_shift + (WIDE ? layout.team.block_shift : 0);
     }
 
     /* How many of the values that the lane holds are experts'. They come first. */
     DEVICE int count_present() const {
-        const int runs = (experts.end - experts.first + experts.step - 1) >>
-                         (layout.group_shift + layout.run_shift);
-        return least(most(runs, 0) << layout.run_shift, HELD);
+        const int left = most(experts.end - experts.first, 0);
+        return least(
+            (left >> step_shift()) * LOGIT_RUN + least(left & (experts.step - 1), LOGIT_RUN), HELD);
     }
 
-    DEVICE void load(const AnyFloats &from, int row, float absent, float (&values)[HELD]) const {
-        if (USUAL && layout.full)
-            from.get_runs<LOGIT_RUN>(row, FullBatch{experts}, absent, values);
-        else if (layout.run_shift > 0)
-            from.get_runs<LOGIT_RUN>(row, experts, absent, values);
-        else if (USUAL && experts.step == WARP) /* so that addresses cost nothing */
-            from.get_runs<1>(row, LogitBatch{experts.first, WARP, experts.end}, absent, values);
-        else
-            from.get_runs<1>(row, experts, absent, values);
+    template <class T>
+    DEVICE void load(const T *row, float absent, float (&values)[HELD]) const {
+        if (HELD == SIEVE_HELD && !TURNS && layout.full) {
+            get_runs<LOGIT_RUN>(row, FullBatch{experts}, absent, values);
+        } else if (layout.aligned) {
+            get_runs<LOGIT_RUN>(row, experts, absent, values);
+        } else {
+            const int present = count_present();
+            const T *run = row + experts.first;
+#pragma unroll
+            for (int i = 0; i < HELD; i += LOGIT_RUN, run += experts.step)
+#pragma unroll
+                for (int j = 0; j < LOGIT_RUN; j++)
+                    values[i + j] = to_float(i + j < present ? run[j] : from_float<T>(absent));
+        }
     }
 
     /* Turns logits into score + bias, and returns how many of them may be chosen. */
     DEVICE int make_keys(float (&values)[HELD]) {
-        const Router &router = call.router;
-        scores = scores_of(scores.kind, lanes, [&](auto visit) { visit(values); });
+        if (scores.kind == MOE_SOFTMAX) {
+            Denominator own = Denominator::empty();
+            own.add(values);
+            scores = ranking.total(own).scores();
+        }
         const int present = count_present();
         float bias[HELD];
         if (router.bias) {
-            load({const_cast<float *>(router.bias), 0, MOE_F32}, 0, NAN, bias);
+            load(router.bias, NAN, bias);
         } else {
 #pragma unroll
             for (int i = 0; i < HELD; i++)
                 bias[i] = i < present ? 0.0f : NAN;
         }
         scores.to_keys(values, bias);
-        if (router.routing.keep_groups == router.routing.groups)
-            return present;
-        float first = NAN, second = NAN; /* which rank last, as they should */
-#pragma unroll
-        for (float value : values) {
-            second = fmaxf(second, min_or_nan(first, value));
-            first = fmaxf(first, value);
-        }
-        GroupKey group = {present > 0 ? key_of(first) : NO_KEY,
-                          present > 1 ? key_of(second) : NO_KEY};
-        return group.is_kept(first_lane(), layout.group_shift, router.routing) ? present : 0;
+        return !router.drops_groups() || is_kept(values, present) ? present : 0;
     }
 
-    /* The largest of the token's values, and one that K of them reach. NaN counts as -inf. After
-     * the first turn, the K-th best so far is the better threshold. */
-    DEVICE void survey(const float (&values)[HELD], bool kept, bool first_turn, float &peak,
-                       float &threshold) const {
+    DEVICE bool is_kept(const float (&keys)[HELD], int present) const {
+        float first = NAN, second = NAN; /* which rank last, as they should */
+#pragma unroll
+        for (float key : keys) {
+            second = fmaxf(second, min_or_nan(first, key));
+            first = fmaxf(first, key);
+        }
+        GroupKey own = {present > 0 ? key_of(first) : NO_KEY,
+                        present > 1 ? key_of(second) : NO_KEY};
+        if constexpr (WIDE)
+            return ranking.is_kept(own, layout.group_shift, router.routing);
+        else
+            return own.is_kept(ranking.first_lane(), layout.group_shift, router.routing);
+    }
+
+    /* The largest maxima of eight parts, in order. NaN counts as -inf. */
+    DEVICE static void survey(const float (&values)[HELD], bool kept,
+                              float (&offers)[SIEVE_OFFERS]) {
         float maxima[2][SIEVE_OFFERS];
 #pragma unroll
         for (int i = 0; i < HELD; i++) {
             float &maximum = maxima[i / SIEVE_OFFERS % 2][i % SIEVE_OFFERS];
             maximum = fmaxf(i < 2 * SIEVE_OFFERS ? -INFINITY : maximum, values[i]);
         }
-        float(&offers)[SIEVE_OFFERS] = maxima[0];
-        sort_four(offers);
-        sort_four(maxima[1]);
+        sort_network(maxima[0]);
+        sort_network(maxima[1]);
 #pragma unroll
         for (int i = 0; i < SIEVE_OFFERS; i++)
-            offers[i] = kept ? fmaxf(offers[i], maxima[1][SIEVE_OFFERS - 1 - i]) : -INFINITY;
+            offers[i] = kept ? fmaxf(maxima[0][i], maxima[1][SIEVE_OFFERS - 1 - i]) : -INFINITY;
         sort_bitonic(offers);
-        const uint32_t last = top_k() - 1;
-        if (!first_turn) {
-            peak = warp_largest(offers[0], lanes);
-            threshold = replays() ? 0.0f : value_of(best[last].key());
-            return;
+    }
+
+    DEVICE float last_of_best() const { return value_of(ranking.best[top_k - 1].key()); }
+
+    /* The K-th largest of the offers. A block ranks only a few of each lane's, or one for several
+     * lanes. A warp sorts them all, which leaves the largest in its first lane. */
+    DEVICE float find_threshold(float (&offers)[SIEVE_OFFERS]) const {
+        if constexpr (WIDE) {
+            const int more = layout.offer_shift - layout.team.lane_shift, fold = most(-more, 0);
+            offers[0] = warp_largest(offers[0], 1 << fold);
+#pragma unroll
+            for (int i = 0; i < SIEVE_OFFERS; i++)
+                if (const int at = (lane >> fold) + i * lanes;
+                    i < 1 << most(more, 0) && lane >> fold << fold == lane)
+                    ranking.candidates[at] = Entry::of(ordered_bits(offers[i]), at);
+            ranking.rank(1 << layout.offer_shift);
+            return last_of_best();
+        } else {
+            sort_across(offers, lanes);
+            const uint32_t last = top_k - 1;
+            const float even = last & 2 ? offers[2] : offers[0],
+                        odd = last & 2 ? offers[3] : offers[1];
+            return shuffle(last & 1 ? odd : even, ranking.first_lane() + int(last / SIEVE_OFFERS));
         }
-        sort_across(offers, lanes);
-        const float even = last & 2 ? offers[2] : offers[0], odd = last & 2 ? offers[3] : offers[1];
-        peak = shuffle(offers[0], first_lane());
-        threshold = shuffle(last & 1 ? odd : even, first_lane() + int(last / SIEVE_OFFERS));
     }
 
     /* A bit for each of the first `present` values that reaches a finite threshold. A NaN may get
      * one too. Subtracting from 0 first lets -0 reach 0. */
-    DEVICE static uint32_t sift(const float (&values)[HELD], int present, float threshold) {
+    DEVICE static Bits sift(const float (&values)[HELD], int present, float threshold) {
         const float shift = 0.0f - threshold;
-        uint32_t below = 0;
+        uint32_t below[2] = {};
 #pragma unroll
         for (int i = HELD - 1; i >= 0; i--)
-            below = below << 1 | __float_as_uint(values[i] + shift) >> 31;
-        return ~below & first_bits(present);
+            below[i / 32] = below[i / 32] << 1 | __float_as_uint(values[i] + shift) >> 31;
+        return ~Bits(uint64_t(below[1]) << 32 | below[0]) & first_bits(present);
     }
 
-    /* The same for exactly the token's best K, one a round, whatever the values are. */
-    DEVICE uint32_t sift_exactly(const float (&values)[HELD], int present) const {
-        uint32_t left = first_bits(present);
+    /* The same for exactly the team's best K, one a round, whatever the values are. */
+    DEVICE Bits sift_exactly(const float (&values)[HELD], int present) const {
+        Bits left = first_bits(present);
 #pragma unroll 1
-        for (int round = 0; round < top_k(); round++) {
+        for (int round = 0; round < top_k; round++) {
             uint32_t key = NO_KEY;
             int place = 0;
 #pragma unroll
@@ -260,42 +222,39 @@ struct Sieve {
                     place = i;
                 }
             const uint64_t mine = Entry::of(key, key == NO_KEY ? 0 : id_at(place)).bits;
-            uint64_t winner = mine;
-#pragma unroll 1
-            for (int step = 1; step < lanes; step *= 2)
-                winner = most(winner, shuffle_xor(winner, step));
-            left ^= uint32_t(winner == mine && key != NO_KEY) << place;
+            left ^= Bits(ranking.largest(mine) == mine && key != NO_KEY) << place;
         }
         return left ^ first_bits(present);
     }
 
     /* Adds the experts of the bits to the `count` candidates, unless some token has no room. */
-    DEVICE bool enlist(uint32_t bits, bool valid, int &count) const {
-        const int own = __popc(bits), end = count + warp_scan(own, lanes);
-        if (warp_ballot(!valid || end > SIEVE_ROOM * lanes))
+    DEVICE bool enlist(Bits bits, bool valid, int &count) const {
+        Entry *next = ranking.reserve(
+            __popc(uint32_t(bits)) + __popc(uint32_t(uint64_t(bits) >> 32)), valid, count);
+        if (!next)
             return false;
-        Entry *next = candidates + end;
+#pragma unroll
+        for (int first = 0; first < HELD; first += 32)
 #pragma unroll 1
-        while (bits) {
-            const int i = 31 - __clz(bits);
-            bits ^= 1u << i;
-            *--next = Entry::of(NO_KEY, id_at(i));
-        }
-        count = shuffle(end, first_lane() + lanes - 1);
+            for (auto some = uint32_t(bits >> first); some;) {
+                const int i = 31 - __clz(some);
+                some ^= 1u << i;
+                *--next = Entry::of(NO_KEY, id_at(first + i));
+            }
         return true;
     }
 
-    /* Works out the candidates' keys again, from the cache, with COUNT loads in flight. Those from
-     * `count` up to `padded` get none. */
+    /* Works out the candidates' keys again, from the cache, with COUNT loads in flight. */
     template <int COUNT>
-    DEVICE void add_keys(int count, int padded) const {
+    DEVICE void add_keys(int count) const {
+        const int padded = (count + EntryBatch::LENGTH - 1) & -EntryBatch::LENGTH;
 #pragma unroll 1
         for (int first = lane; first < padded; first += COUNT * lanes) {
             int ids[COUNT];
             float values[COUNT], bias[COUNT] = {};
 #pragma unroll
             for (int i = 0; i < COUNT; i++)
-                ids[i] = first + i * lanes < count ? candidates[first + i * lanes].id() : 0;
+                ids[i] = first + i * lanes < count ? ranking.candidates[first + i * lanes].id() : 0;
             call.logits.with_row(token, [&](const auto *row) {
 #pragma unroll
                 for (int i = 0; i < COUNT; i++)
@@ -303,126 +262,125 @@ struct Sieve {
             });
             if (!ranks_logits()) {
 #pragma unroll
-                for (int i = 0; i < COUNT && call.router.bias; i++)
-                    bias[i] = call.router.bias[ids[i]];
+                for (int i = 0; i < COUNT && router.bias; i++)
+                    bias[i] = router.bias[ids[i]];
                 scores.to_keys(values, bias);
             }
 #pragma unroll
             for (int i = 0; i < COUNT; i++)
                 if (const int at = first + i * lanes; at < padded)
-                    candidates[at] = Entry::of(at < count ? key_of(values[i]) : NO_KEY, ids[i]);
+                    ranking.candidates[at] =
+                        Entry::of(at < count ? key_of(values[i]) : NO_KEY, ids[i]);
         }
     }
 
-    /* Puts the best K candidates into `best`, in order. */
-    DEVICE void rank(int count) const {
-        constexpr int BATCH = 4;
-        struct __align__(16) Batch {
-            Entry entries[BATCH];
-        };
-        const int padded = (count + BATCH - 1) & -BATCH;
-        sync_warp();
-        if (top_k() < lanes)
-            add_keys<1>(count, padded);
-        else if (top_k() == lanes)
-            add_keys<2>(count, padded);
+    /* Leaves in `best` the best K of these values and of the `count` candidates from before. */
+    DEVICE void take(const float (&values)[HELD], int present, float threshold, int count) const {
+        const int earlier = count;
+        if (!enlist(sift(values, present, threshold), fabsf(threshold) < INFINITY, count))
+            enlist(sift_exactly(values, present), true, count);
+        if (WIDE && count == earlier)
+            return;
+        ranking.sync();
+        if (WIDE || top_k < lanes)
+            add_keys<1>(count);
+        else if (top_k == lanes)
+            add_keys<2>(count);
         else
-            add_keys<3>(count, padded);
-        sync_warp();
-#pragma unroll 1
-        for (int at = lane; at < count; at += lanes) {
-            const Entry mine = candidates[at], *next = candidates;
-            int place = 0;
-#pragma unroll 1
-            do {
-                const Batch batch = *reinterpret_cast<const Batch *>(next);
-#pragma unroll
-                for (Entry other : batch.entries)
-                    place += mine.count_if_below(other);
-            } while ((next += BATCH) < candidates + count);
-            if (place < top_k())
-                best[place] = mine;
-        }
-        sync_warp();
+            add_keys<3>(count);
+        ranking.rank(count);
     }
 
-    /* Fills `scores` and, unless the ids are replayed, `best`. */
+    /* Fills `scores` and, unless the ids are replayed, `best`; for a wide team, in its first block.
+     */
     DEVICE void choose() {
-        const bool sums = ranks_logits() && scores.kind == MOE_SOFTMAX;
+        const bool of_logits = ranks_logits() && scores.kind == MOE_SOFTMAX;
+        const bool sums = of_logits && router.needs_denominator();
         float sum = 0.0f;
-        int count = 0;
-        for (int left = layout.held;; left -= HELD) {
-            float values[HELD], peak, threshold;
-            load(call.logits, token, -INFINITY, values);
+        for (int done = 0;; done += HELD) {
+            float values[HELD], offers[SIEVE_OFFERS];
+            call.logits.with_row(token, [&](const auto *row) { load(row, -INFINITY, values); });
             const int present = ranks_logits() ? count_present() : make_keys(values);
-            survey(values, ranks_logits() || present > 0,
-                   HELD < SIEVE_MAX_HELD || left == layout.held, peak, threshold);
-            peak = fmaxf(peak, scores.peak);
-            if (sums && call.router.needs_all_scores()) {
+            survey(values, ranks_logits() || present > 0, offers);
+            const float own_peak = offers[0];
+            /* After the first turn, the K-th best so far is the better threshold. */
+            const float threshold = done == 0 ? find_threshold(offers) : last_of_best();
+            /* Lanes that take turns each keep their own peak. */
+            const float peak =
+                fmaxf(scores.peak, TURNS ? own_peak : shuffle(offers[0], lane_id() - lane));
+            if (sums) {
                 sum *= softmax_term(scores.peak, peak);
 #pragma unroll
                 for (float value : values)
                     sum += softmax_term(value, peak);
             }
-            scores.peak = sums ? peak : scores.peak;
-            if (!replays()) {
-                if (!enlist(sift(values, present, threshold), fabsf(threshold) < INFINITY, count))
-                    enlist(sift_exactly(values, present), true, count);
-                rank(count);
-            }
-            if (HELD < SIEVE_MAX_HELD || left <= HELD)
+            scores.peak = of_logits ? peak : scores.peak;
+            if (!replays())
+                take(values, present, threshold, done == 0 ? 0 : top_k);
+            if (!TURNS || done + HELD >= layout.held)
                 break;
-            count = replays() ? 0 : top_k();
+            start_next_turn();
+        }
+        if constexpr (TURNS)
+            join(sums, sum);
+        else if (sums)
+            scores.share = fast_reciprocal(ranking.sum(sum));
+    }
+
+    /* The best so far are its first candidates. */
+    DEVICE void start_next_turn() {
 #pragma unroll 1
-            for (int k = lane; k < count; k += lanes)
-                candidates[k] = best[k];
-            experts.first = id_at(HELD);
-        }
-        if (sums && call.router.needs_all_scores())
-            scores.share = __fdividef(1.0f, warp_sum(sum, lanes));
+        for (int k = lane; k < top_k; k += lanes)
+            ranking.candidates[k] = ranking.best[k];
+        experts.first = least(id_at(HELD), experts.end);
     }
 
-    /* Slot k, with its score for a weight. */
-    DEVICE Route scored(int k) const {
-        const Router &router = call.router;
-        const int id =
-            replays() ? checked_id(call.ids.get(token * top_k() + k), router.experts, router.fault)
-                      : best[k].id();
-        const float score =
-            scores(ranks_logits() && !replays() ? value_of(best[k].key())
-                                                : call.logits.get(token, most(id, 0)));
-        return {id, id < 0 ? 0.0f : score};
+    /* Brings together what lanes that take turns, and blocks, have found apart. */
+    DEVICE void join(bool sums, float sum) {
+        const bool merges = WIDE && layout.team.block_shift > 0 && !replays();
+        if constexpr (WIDE)
+            if (merges)
+                ranking.send_best();
+        if (sums)
+            scores = ranking.total({scores.peak, sum}).scores();
+        else if (merges)
+            layout.team.sync();
+        if constexpr (WIDE)
+            if (merges && layout.team.block() == 0)
+                ranking.merge_blocks();
+        if (!router.needs_denominator() && !replays())
+            scores.peak = value_of(ranking.best[0].key());
     }
 
-    /* Lanes that have no token repeat another's, and write nothing. */
-    DEVICE void route(bool exists) {
-        choose();
-        Route slots[SIEVE_SLOTS];
-        float sum = 0.0f;
-#pragma unroll
-        for (int i = 0; i < SIEVE_SLOTS; i++) {
-            if (i * lanes >= top_k())
-                break;
-            const int k = lane + i * lanes;
-            slots[i] = scored(least(k, top_k() - 1));
-            sum += k < top_k() ? slots[i].weight : 0.0f;
-        }
-        if (call.router.routing.renormalize)
-            sum = warp_sum(sum, lanes);
+    /* Calls visit(i, k) while the i-th slot of any lane exists. */
+    template <class Visit>
+    DEVICE void for_each_slot(Visit visit) const {
 #pragma unroll
         for (int i = 0; i < SIEVE_SLOTS; i++)
-            if (const int k = lane + i * lanes; exists && k < top_k()) {
-                if (!replays())
-                    call.ids.set(token * top_k() + k, slots[i].id);
-                call.weights[token * top_k() + k] =
-                    slots[i].id < 0 ? 0.0f : call.router.weight(slots[i].weight, sum);
-            }
+            if (i == 0 || i * lanes < top_k)
+                visit(i, lane + i * lanes);
+    }
+
+    /* With their logits for weights. */
+    DEVICE void find_slots(Route (&slots)[SIEVE_SLOTS]) const {
+        if (replays())
+            for_each_slot([&](int i, int k) {
+                slots[i].id = checked_id(call.ids.get(token * top_k + least(k, top_k - 1)),
+                                         router.experts, router.fault);
+            });
+        else
+            for_each_slot([&](int i, int k) {
+                const Entry entry = ranking.best[least(k, top_k - 1)];
+                slots[i] = {entry.id(), value_of(entry.key())};
+            });
+        if (replays() || !ranks_logits())
+            call.logits.with_row(token, [&](const auto *row) {
+                for_each_slot(
+                    [&](int i, int) { slots[i].weight = to_float(row[most(slots[i].id, 0)]); });
+            });
     }
 };
 
-using SmallSieve = Sieve<SIEVE_MIN_HELD, false>;
-using HalfSieve = Sieve<SIEVE_MAX_HELD / 2, true>;
-using PlainSieve = Sieve<SIEVE_MAX_HELD, true>;
-using GeneralSieve = Sieve<SIEVE_MAX_HELD, false>;
+using SmallSieve = Sieve<SIEVE_FEW_HELD, false>;
 
 #endif

@@ -18,12 +18,13 @@ __global__ void __launch_bounds__(PLAN_THREADS, 1)
     await_earlier_kernels();
 
     /* This becomes the tile's memory afterwards. */
-    SieveMemory &memory = reinterpret_cast<SieveMemory *>(dynamic_shared())[warp_id()];
+    auto &memory = reinterpret_cast<WarpRanking::Memory *>(dynamic_shared())[warp_id()];
+    const WarpRanking ranking(memory, layout.team, call.router.routing.top_k);
     const int begin = int(blockIdx.x) * block_tokens,
               end = least(begin + block_tokens, call.tokens);
-    const int token = begin + int(threadIdx.x >> layout.lane_shift);
-    if (begin + (warp_id() * WARP >> layout.lane_shift) < end)
-        SmallSieve(call, layout, memory, least(token, end - 1)).route(token < end);
+    const int token = begin + int(threadIdx.x >> layout.team.lane_shift);
+    if (begin + (warp_id() * WARP >> layout.team.lane_shift) < end)
+        SmallSieve(call, layout, ranking, least(token, end - 1)).route(token < end);
     __syncthreads();
     if (const uint32_t slot = plan.first_slot() + threadIdx.x; slot < plan.end_slot())
         ids.set(slot, shared_ids[threadIdx.x]);
@@ -46,12 +47,12 @@ struct Job {
 
     Job(const moe_router_args &args, const gpu_device &device)
         : call(route_call_of(args, device)),
-          layout(SieveLayout::of(args, call.router, gpu_cluster_limit(device) * PLAN_THREADS)),
+          layout(SieveLayout::narrow(args, call.router, gpu_cluster_limit(device) * PLAN_THREADS)),
           plan(plan_of({{}, 1, 0, 0, args.ids, {}, args.expert_map, args.maps, {}}, device)) {
-        const int64_t all_lanes = int64_t(call.tokens) << layout.lane_shift;
+        const int64_t all_lanes = int64_t(call.tokens) << layout.team.lane_shift;
         plan.cluster = most(all_lanes, plan.slots) <= PLAN_THREADS ? 1 : gpu_cluster_limit(device);
         tokens = ceil_div(int64_t(call.tokens), plan.cluster);
-        lanes = tokens << layout.lane_shift;
+        lanes = tokens << layout.team.lane_shift;
         slots = tokens * args.routing.top_k;
     }
 };
@@ -59,7 +60,7 @@ struct Job {
 int64_t accepts(void *device, const moe_op *op) {
     const auto &args = args_of<moe_router_args>(op);
     const Job job(args, device_of(device));
-    const bool fits = job.layout.fits(job.call.router) && job.layout.held <= SIEVE_MIN_HELD &&
+    const bool fits = job.layout.fits(job.call.router) && job.layout.held <= SIEVE_FEW_HELD &&
                       most(job.lanes, job.slots) <= PLAN_THREADS &&
                       job.plan.source.local_experts <= PLAN_WINDOW;
     return fits && !moe_present(&args.x) && !args.routing.replay ? 0 : MOE_DECLINE;
@@ -70,7 +71,7 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
     Plan &plan = job.plan;
     const int warps = ceil_div(int(job.lanes), WARP);
     plan.slots_per_block = int(job.slots);
-    plan.inbox_offset = int(most(plan.tile_bytes(1), warps * sizeof(SieveMemory)));
+    plan.inbox_offset = int(most(plan.tile_bytes(1), warps * sizeof(WarpRanking::Memory)));
     return enqueue(launch, route_and_plan, Grid(plan.cluster, plan.cluster),
                    most(plan.threads(1), warps * WARP), plan.inbox_offset + plan.inbox_bytes(),
                    job.call, job.layout, plan, int(job.tokens));

@@ -25,6 +25,29 @@ inline bool runs_aligned(const moe_tensor &tensor) {
     return !moe_present(&tensor) || rows_aligned(tensor, LOGIT_RUN * moe_dtype_bytes(tensor.dtype));
 }
 
+/* One logit, or an aligned run. */
+template <int N>
+struct alignas(N * sizeof(float)) Floats {
+    float values[N];
+
+    struct Whole {
+        int first = 0, step = 0;
+        DEVICE bool has(int) const { return true; }
+    };
+
+    template <class T>
+    DEVICE static Floats load(const T *from) {
+        Floats run;
+        get_runs<N>(from, Whole(), 0.0f, run.values);
+        return run;
+    }
+
+    template <class T>
+    DEVICE void store(T *to) const {
+        set_runs<N>(to, Whole(), values);
+    }
+};
+
 /* What a lane loads before it uses any: runs `step` apart, while they start below `end`. */
 struct LogitBatch {
     static constexpr int RUNS = 4;
@@ -59,17 +82,22 @@ struct LogitBatch {
 
 /* The scores are good to two or three units in the last place. The exact division, square root and
  * logarithm all branch, which would keep a lane from working on several scores at once. */
-DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + expf(-x)); }
+DEVICE float sigmoid(float x) { return fast_reciprocal(1.0f + expf(-x)); }
+
+/* From t = exp(-|x|). log(1 + t) = 2 atanh(s), whose series in s, at most 1/3, needs eight terms.
+ */
+DEVICE float softplus(float x, float t) {
+    const float s = t * fast_reciprocal(2.0f + t);
+    float series = 2.0f / 15;
+#pragma unroll
+    for (int power = 13; power > 0; power -= 2)
+        series = fmaf(series, s * s, 2.0f / float(power));
+    return fmaf(series, s, fmaxf(x, 0.0f));
+}
 
 DEVICE float sqrt_softplus(float x) {
-    /* log(1 + t) = 2 atanh(s), whose series in s, at most 1/3, needs eight terms. */
-    const float t = expf(-fabsf(x)), s = __fdividef(t, 2.0f + t);
-    float series = 0.0f;
-#pragma unroll
-    for (int power = 15; power > 0; power -= 2)
-        series = fmaf(series, s * s, 2.0f / float(power));
-    const float softplus = fmaf(series, s, fmaxf(x, 0.0f));
-    return softplus == 0.0f || softplus == INFINITY ? softplus : softplus * rsqrtf(softplus);
+    const float square = softplus(x, expf(-fabsf(x)));
+    return square == 0.0f || square == INFINITY ? square : square * rsqrtf(square);
 }
 
 /* A term of softmax's denominator. Those that fast_exp2 gets least right count for the least. */
@@ -88,39 +116,45 @@ struct Scores {
         return kind == MOE_SIGMOID ? sigmoid(logit) : sqrt_softplus(logit);
     }
 
-    /* Sooner for sigmoid, and as close, but not relative to a tiny score. */
+    /* Sooner, and as close, but not relative to a tiny score. */
     DEVICE float for_key(float logit) const {
-        return kind == MOE_SIGMOID ? __fdividef(1.0f, 1.0f + softmax_term(0.0f, logit))
-                                   : (*this)(logit);
+        if (kind == MOE_SOFTMAX)
+            return (*this)(logit);
+        return kind == MOE_SIGMOID ? fast_reciprocal(1.0f + softmax_term(0.0f, logit))
+                                   : fast_sqrt(softplus(logit, softmax_term(0.0f, fabsf(logit))));
+    }
+
+    /* Calls body(these scores), so that no branch comes between several of them. */
+    template <class Body>
+    DEVICE void with_known_kind(Body body) const {
+        if (kind == MOE_SOFTMAX)
+            body(Scores{MOE_SOFTMAX, peak, share});
+        else if (kind == MOE_SIGMOID)
+            body(Scores{MOE_SIGMOID, peak, share});
+        else
+            body(Scores{MOE_SQRT_SOFTPLUS, peak, share});
     }
 
     /* Turns logits into score + bias. The max changes no score: it keeps a fused multiply-add from
      * skipping the score's rounding. */
     template <int N>
     DEVICE void to_keys(float (&values)[N], const float (&bias)[N]) const {
-        const auto convert = [&](int32_t known_kind) {
+        with_known_kind([&](Scores known) {
 #pragma unroll
             for (int i = 0; i < N; i++)
-                values[i] =
-                    max_or_nan(Scores{known_kind, peak, share}.for_key(values[i]), 0.0f) + bias[i];
-        };
-        if (kind == MOE_SOFTMAX)
-            convert(MOE_SOFTMAX);
-        else if (kind == MOE_SIGMOID)
-            convert(MOE_SIGMOID);
-        else
-            convert(MOE_SQRT_SOFTPLUS);
+                values[i] = max_or_nan(known.for_key(values[i]), 0.0f) + bias[i];
+        });
     }
 };
 
-/* For the whole warp; each aligned run of `lanes` lanes has one token. scan(visit) must call
- * visit(an array of logits) until it has shown all of this lane's. */
-template <class Scan>
-DEVICE Scores scores_of(int32_t kind, int lanes, Scan scan) {
-    if (kind != MOE_SOFTMAX)
-        return {kind, 0.0f, 1.0f};
-    float peak = -FLT_MAX, sum = 0.0f;
-    scan([&](const auto &logits) {
+/* Softmax's denominator over some logits, in units of the largest one's term. */
+struct Denominator {
+    float peak, sum;
+
+    DEVICE static Denominator empty() { return {-FLT_MAX, 0.0f}; }
+
+    template <int N>
+    DEVICE void add(const float (&logits)[N]) {
         const float earlier = peak;
 #pragma unroll
         for (float logit : logits)
@@ -129,9 +163,27 @@ DEVICE Scores scores_of(int32_t kind, int lanes, Scan scan) {
 #pragma unroll
         for (float logit : logits)
             sum += softmax_term(logit, peak);
+    }
+
+    /* For the whole warp: that of each aligned run of `lanes` lanes. */
+    DEVICE Denominator across(int lanes) const {
+        const float highest = warp_largest(peak, lanes);
+        return {highest, warp_sum(sum * softmax_term(peak, highest), lanes)};
+    }
+
+    DEVICE Scores scores() const { return {MOE_SOFTMAX, peak, fast_reciprocal(sum)}; }
+};
+
+/* Of a lane's logits. */
+template <class Logits>
+DEVICE Denominator denominator_of(Logits logit, LogitBatch experts) {
+    Denominator own = Denominator::empty();
+    experts.onwards([&](LogitBatch batch) {
+        float logits[LogitBatch::RUNS];
+        batch.load(logit, logits);
+        own.add(logits);
     });
-    const float highest = warp_largest(peak, lanes);
-    return {kind, highest, __fdividef(1.0f, warp_sum(sum * softmax_term(peak, highest), lanes))};
+    return own;
 }
 
 #endif
