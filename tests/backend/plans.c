@@ -274,6 +274,22 @@ START_TEST(row_numbers_stay_exact_past_the_precision_of_f32) {
 }
 END_TEST
 
+START_TEST(there_may_be_more_chunks_than_experts) {
+    const int64_t count = 300000;
+    moe_plan_chunks_args args = chunks(vector(MOE_I32, count), vector(MOE_I32, count), count);
+    for (int64_t chunk = 0; chunk < count; chunk++) {
+        set(args.sizes, chunk, chunk % 2 ? 0 : 2);
+        set(args.order, chunk, (double)(count - 1 - chunk));
+    }
+    while (next_kernel(&args.op, MOE_OK))
+        for (int64_t row = 0; row < count; row++) {
+            const double moved = (double)((count - 1 - row) ^ 1);
+            REQUIRE(get(args.destination, row) == moved && get(args.source, row) == moved,
+                    "row %d does not trade places with row %g", (int)row, moved);
+        }
+}
+END_TEST
+
 Suite *plans_suite(void) {
     Suite *suite = suite_create("plans");
     add_test(suite, packed_rows_follow_each_other);
@@ -292,5 +308,6 @@ Suite *plans_suite(void) {
     add_test(suite, chunks_move_and_the_tail_stays);
     add_loop(suite, bad_chunks_give_empty_maps_and_a_fault, COUNT(bad_chunks));
     add_tagged_test(suite, row_numbers_stay_exact_past_the_precision_of_f32, 1, "long");
+    add_tagged_test(suite, there_may_be_more_chunks_than_experts, 1, "long");
     return suite;
 }

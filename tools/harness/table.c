@@ -81,9 +81,14 @@ const family small_families[] = {
     {6, "plan" INTS " T={1|40}" MANY_EXPERTS " {|+expert_map}"},
     {6, "plan" INTS " T=50 E={1|9} K=3 {bad=index|bad=index L=1|ragged=1 bad=order}"},
     {10, "plan_chunks" INTS " T={1|21|700} E={1|7|300} {|unrouted=20|routing=skewed}"},
-    {4, "plan_chunks" INTS " T=40 E=7 bad={index|order}"},
+    {6, "plan_chunks" INTS " T=40 E={7|1600} bad={index|order}"},
+    {4, "plan_chunks" INTS " T={21|4000} E={600|1600} {|unrouted=20|routing=hot}"},
+    {12, "plan" INTS " T={1|70|2500} E={513|1100|20000} K=3" SLOTS ROWS " {||ragged=1}"},
+    {2, "plan T=300 E={600|1100} K=2" KEPT},
+    {2, "plan T=9000 E={9|60} K=3"},
     {10, "plan_sorted" INTS " T={0|1|7|300}" FEW_EXPERTS SLOTS ROWS " {||-slot_of_row|-token_of_row}"},
-    {2, "plan_sorted" INTS " T=50 E=9 K=3 bad={index|order}"},
+    {4, "plan_sorted" INTS " T={50|6100} E=9 K=3 bad={index|order}"},
+    {4, "plan_sorted" INTS " T=6100 E={3|700} K=3" SLOTS ROWS},
     {4, "route +slot_numbers T={5|33} {E=128 K=8|E=33 K=5|E=256 K=8|E=40 K=33}"},
     {4, "route_grad T={1|33}" FROM_WEIGHTS " {" FEW_EXPERTS "|" MANY_EXPERTS "} {|+add} {|unrouted=30}"},
     {4, "{router_grad|layer_grad} dtype={bf16|f32} T=9 H=64 I=32 E=8" FROM_WEIGHTS " {|+dlogits}"},
@@ -96,6 +101,9 @@ const family small_families[] = {
          " ragged=1|-row_of_slot|-row_of_slot -index}" SLOTS},
     {20, "combine" FLOATS " T={1|19} K={1|3|9} E=9 H={1|5|8|64|136} {||-weights}"
          " {||+add|+add in_place=1}" SLOTS ROWS " {||ragged=1}" ODD_LAYOUT},
+    {12, "combine" FLOATS " {T=19 K=33|T=2 K=200} E=200 H={1|5|64|136} {||-weights}"
+         " {||+add|+add in_place=1} {||unrouted=30} {|ragged=1}" ODD_LAYOUT},
+    {6, "{gather|combine|combine_wgrad}" FLOATS " T=1100 K={1|2} E=5 H={1|13} {|ragged=1} {|pad=1}"},
     {14, "combine_wgrad" FLOATS " T={1|19} K={1|3|9} E=9 H={1|5|8|64|136}" SLOTS ROWS
          " {||ragged=1}" ODD_LAYOUT},
     {8, "{gather {|+weights -index -row_of_slot}|combine} +offsets" FLOATS " T=19 K=3 E=5 H={5|136}"
@@ -222,8 +230,14 @@ const family large_families[] = {
     {36, "plan" INTS " T={16|128|129|512|513|1024|2049|4096|8200}"
          " {" FEW_EXPERTS "|" MANY_EXPERTS "}" SLOTS ROWS " {|||ragged=1}"},
     {4, "plan {T=70000 E=8 K=2|T=32768 E=128 K=8|T=65536 E=1 K=1|T=3000 E=65536 K=2} {|align=128}"},
-    {4, "plan T={4096|20000} {E=128 K=8|E=512 K=10}" KEPT},
+    /* Blocks of several tiles, a table that is summed apart, and windows of the experts. */
+    {4, "plan T=130000 K=9 {E=20|E=100 align=3|E=700|E=3000}" INTS SLOTS},
+    {6, "plan" INTS " T=20000 K=2 E={700|1100|40000}" SLOTS " {|align=3|capacity=5} {||ragged=1}"},
+    {6, "plan T={4096|20000} {E=128 K=8|E=512 K=10|E=65536 K=2}" KEPT},
+    {1, "plan_chunks T=70000 E=65536"},
     {3, "plan_sorted T=9000 E=128 K=8 {|align=128|capacity=500}"},
+    {3, "plan_sorted" INTS " T=100000 E={8|300|9000} K=8 {|align=128|capacity=500} {|unrouted=30}"},
+    {2, "plan_sorted T=100000 E=9 K=8 bad={index|order}"},
     {2, "{gather|combine} +row_count T=1100 H=2048 E=8 K=2"},
     {4, "plan_chunks" INTS " T={5000|70000} E={2|1025|5000|20000} {|unrouted=10}"},
     {24, "router" HALVES INTS " T={1|16|17|64|129|600} H={64|264} {" FEW_EXPERTS "|" FEW_EXPERTS "|"
@@ -236,6 +250,8 @@ const family large_families[] = {
          FLOATS " {T=70 H=704|T=33 H=2048|T=9 H=7168|T=40 H=1027|T=1100 H=64|T=300 H=264}"
          " {E=8 K=2|E=16 K=8|E=40 K=3}" SLOTS " {||align=8|capacity=20|ragged=1}"},
     {6, "{gather|combine|combine_wgrad} {T=70000 H=8 K=1|T=20 H=136 E=40 K=33}"},
+    {9, "{gather|combine|combine_wgrad}" FLOATS " {T=70000 H=13 K=1|T=3000 H=4 K=40|T=60 H=589 K=64}"
+        " E=70 {|ragged=1}"},
     {12, "{act|act_grad}" FLOATS " {T=20 I=704|T=5 I=4104|T=35000 I=8|T=60 I=361}" ACTIVATIONS},
     /* Rows that are cut into parts, and patches of several batches. */
     {18, "{act +offsets|act_grad +offsets|combine_wgrad|gather|combine}" FLOATS

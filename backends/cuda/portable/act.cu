@@ -12,53 +12,55 @@ constexpr int COUNT = N > 1 ? 2 : 8;
 template <class T>
 struct Act {
     moe_activation activation;
-    GateLayout layout;
+    int width;
     Rows<T> h, a;
     OwnedRows owned;
     uint32_t *fault;
 };
 
 template <class T, int N>
-DEVICE void activate(const Act<T> &call, int first_row, const Spot (&spots)[COUNT<N>]) {
-    const Rows<T> h = call.h.from(first_row), a = call.a.from(first_row);
-    Gates<T, N> gates[COUNT<N>];
-#pragma unroll
-    for (int i = 0; i < COUNT<N>; i++)
-        gates[i] = Gates<T, N>::load(h[spots[i].row], spots[i].column * N, call.layout);
-    float values[COUNT<N>][N];
-    with_activation<sizeof(T) == 2>(call.activation, [&](auto activation) {
+DEVICE void activate(const Act<T> &call, const Patch &patch) {
+    const GateRows<T, N> h(call.h, patch, call.activation.gate_layout, call.width);
+    const PatchRows<T> a = patch.rows_of(call.a, N);
+    patch.for_each_batch<COUNT<N>>([&](const auto &spots) {
+        Gates<N> gates[COUNT<N>];
 #pragma unroll
         for (int i = 0; i < COUNT<N>; i++)
+            gates[i] = h.load(spots[i]);
+        with_activation<sizeof(T) == 2>(call.activation, [&](auto activation) {
 #pragma unroll
-            for (int j = 0; j < N; j++)
-                values[i][j] = activation.value(gates[i].g[j], gates[i].u[j]);
+            for (auto &[g, u] : gates)
+#pragma unroll
+                for (int j = 0; j < N; j++)
+                    g[j] = activation.value(g[j], u[j]);
+        });
+#pragma unroll
+        for (int i = 0; i < COUNT<N>; i++)
+            if (T *to = a.at(spots[i].row, spots[i].column * N); spots[i].exists)
+                Vector<T, N>::of(gates[i].g).store(to);
     });
-#pragma unroll
-    for (int i = 0; i < COUNT<N>; i++)
-        if (T *to = a[spots[i].row] + spots[i].column * N; spots[i].exists)
-            Vector<T, N>::of(values[i]).store(to);
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(TILE_THREADS) act(Act<T> call, Patches patches) {
+__global__ void __launch_bounds__(TILE_THREADS, (N > 1 ? 4 : 5)) act(Act<T> call, Patches patches) {
     await_earlier_kernels();
     const Span owned = call.owned.find(call.fault);
-    patches.for_each([&](Patch whole) {
-        const Patch patch = whole.within(owned);
-        patch.for_each_batch<COUNT<N>>(
-            [&](const auto &spots) { activate<T, N>(call, patch.first_row, spots); });
-    });
+    patches.for_each([&](Patch whole) { activate<T, N>(call, whole.within(owned)); });
 }
 
 template <class T, int N>
 struct Job {
     static moe_status run(const moe_launch *launch, const moe_act_args &args) {
         const int64_t rows = args.a.shape[0], width = args.a.shape[1];
-        const Act<T> call = {
-            args.activation,    {args.activation.gate_layout, int(width)}, rows_of<T>(args.h),
-            rows_of<T>(args.a), owned_rows_of(args.offsets, rows),         device_of(launch).fault};
-        const Patches patches(rows, width / N, {COUNT<N>}, device_of(launch));
-        return enqueue(launch, act<T, N>, patches.grid(), TILE_THREADS, 0, call, patches);
+        const Act<T> call = {args.activation,
+                             int(width),
+                             rows_of<T>(args.h),
+                             rows_of<T>(args.a),
+                             owned_rows_of(args.offsets, rows),
+                             device_of(launch).fault};
+        const Patches patches(rows, width / N, {COUNT<N>, rows_within_reach(args.h, args.a)},
+                              device_of(launch));
+        return enqueue(launch, act<T, N>, patches.grid(), patches.threads, 0, call, patches);
     }
 };
 

@@ -10,53 +10,54 @@ namespace {
 template <class T>
 struct ActGrad {
     moe_activation activation;
-    GateLayout layout;
+    int width;
     Rows<T> h, da, dh, scaled_a;
     const float *scale;
     OwnedRows owned;
     uint32_t *fault;
 };
 
+constexpr int count_for(int length) { return length > 1 ? 1 : 4; }
 template <int N>
-constexpr int COUNT = N > 1 ? 1 : 4;
+constexpr int COUNT = count_for(N);
 
 /* Leaves the spots' terms of dscale in `terms`. */
 template <class T, int N>
-DEVICE void differentiate(const ActGrad<T> &call, int first_row, const Spot (&spots)[COUNT<N>],
-                          float *terms) {
-    Gates<T, N> gates[COUNT<N>];
-    Vector<T, N> da[COUNT<N>];
-    float scale[COUNT<N>], scaled_a[COUNT<N>][N], term[COUNT<N>] = {};
+DEVICE void differentiate(const ActGrad<T> &call, const Patch &patch, float *terms) {
+    const GateRows<T, N> h(call.h, patch, call.activation.gate_layout, call.width);
+    const GateRows<T, N> dh(call.dh, patch, call.activation.gate_layout, call.width);
+    const PatchRows<T> da = patch.rows_of(call.da, N), scaled_a = patch.rows_of(call.scaled_a, N);
+    patch.for_each_batch<COUNT<N>>([&](const auto &spots) {
+        Gates<N> gates[COUNT<N>];
+        Vector<T, N> given[COUNT<N>];
+        float scale[COUNT<N>], scaled[COUNT<N>][N], term[COUNT<N>] = {};
 #pragma unroll
-    for (int i = 0; i < COUNT<N>; i++) {
-        const int row = first_row + spots[i].row, column = spots[i].column * N;
-        gates[i] = Gates<T, N>::load(call.h[row], column, call.layout);
-        da[i] = Vector<T, N>::load(call.da[row] + column);
-        scale[i] = call.scale ? call.scale[row] : 1.0f;
-    }
-    with_activation<false>(call.activation, [&](auto activation) {
+        for (int i = 0; i < COUNT<N>; i++) {
+            gates[i] = h.load(spots[i]);
+            given[i] = Vector<T, N>::load(da.at(spots[i].row, spots[i].column * N));
+            scale[i] = call.scale ? call.scale[patch.first_row + spots[i].row] : 1.0f;
+        }
+        with_activation<false>(call.activation, [&](auto activation) {
 #pragma unroll
-        for (int i = 0; i < COUNT<N>; i++)
+            for (int i = 0; i < COUNT<N>; i++)
 #pragma unroll
-            for (int j = 0; j < N; j++) {
-                const auto [a, dg, du] =
-                    activation.gradient(gates[i].g[j], gates[i].u[j], scale[i] * da[i][j]);
-                gates[i].g[j] = dg;
-                gates[i].u[j] = du;
-                scaled_a[i][j] = scale[i] * a;
-                term[i] = fmaf(da[i][j], a, term[i]);
-            }
+                for (int j = 0; j < N; j++) {
+                    const auto [a, dg, du] =
+                        activation.gradient(gates[i].g[j], gates[i].u[j], scale[i] * given[i][j]);
+                    gates[i].g[j] = dg;
+                    gates[i].u[j] = du;
+                    scaled[i][j] = scale[i] * a;
+                    term[i] = fmaf(given[i][j], a, term[i]);
+                }
+        });
+#pragma unroll
+        for (int i = 0; i < COUNT<N> && spots[i].exists; i++) {
+            dh.store(spots[i], gates[i]);
+            if (call.scaled_a.data)
+                Vector<T, N>::of(scaled[i]).store(scaled_a.at(spots[i].row, spots[i].column * N));
+            terms[spots[i].index] = term[i];
+        }
     });
-#pragma unroll
-    for (int i = 0; i < COUNT<N>; i++) {
-        if (!spots[i].exists)
-            break;
-        const int row = first_row + spots[i].row, column = spots[i].column * N;
-        gates[i].store(call.dh[row], column, call.layout);
-        if (call.scaled_a.data)
-            Vector<T, N>::of(scaled_a[i]).store(call.scaled_a[row] + column);
-        terms[spots[i].index] = term[i];
-    }
 }
 
 template <class T, int N>
@@ -67,17 +68,27 @@ __global__ void __launch_bounds__(FILLING_THREADS, 1)
     const Span owned = call.owned.find(call.fault);
     patches.for_each([&](Patch whole) {
         const Patch patch = whole.within(owned);
-        patch.for_each_batch<COUNT<N>>(
-            [&](const auto &spots) { differentiate<T, N>(call, patch.first_row, spots, terms); });
+        differentiate<T, N>(call, patch, terms);
         dscale.write(whole, patch, terms);
     });
+}
+
+bool has_vectors(const moe_act_grad_args &args) {
+    return in_vectors(args.da.shape[1], args.da, args.h, args.dh, args.scaled_a);
+}
+
+Patches patches_of(const moe_act_grad_args &args, int length, const gpu_device &device) {
+    const PatchNeeds needs = {count_for(length),
+                              rows_within_reach(args.h, args.da, args.dh, args.scaled_a),
+                              moe_present(&args.dscale)};
+    return {args.da.shape[0], args.da.shape[1] / length, needs, device};
 }
 
 template <class T, int N>
 struct Job {
     static moe_status run(const moe_launch *launch, const moe_act_grad_args &args) {
         const ActGrad<T> call = {args.activation,
-                                 {args.activation.gate_layout, int(args.da.shape[1])},
+                                 int(args.da.shape[1]),
                                  rows_of<T>(args.h),
                                  rows_of<T>(args.da),
                                  rows_of<T>(args.dh),
@@ -85,26 +96,28 @@ struct Job {
                                  data_of<float>(args.scale),
                                  owned_rows_of(args.offsets, args.da.shape[0]),
                                  device_of(launch).fault};
-        const Patches patches(args.da.shape[0], args.da.shape[1] / N,
-                              {COUNT<N>, PATCH_MAX_VECTORS, moe_present(&args.dscale)},
-                              device_of(launch));
+        const Patches patches = patches_of(args, N, device_of(launch));
         return RowSums::run(launch, patches, data_of<float>(args.dscale), [&](RowSums dscale) {
-            return enqueue(launch, act_grad<T, N>, patches.grid(), TILE_THREADS,
+            return enqueue(launch, act_grad<T, N>, patches.grid(), patches.threads,
                            RowSums::shared_bytes(patches), call, patches, dscale);
         });
     }
 };
 
-int64_t accepts(void *, const moe_op *op) {
+/* Enough whether or not the rows turn out to be in vectors. */
+int64_t accepts(void *device, const moe_op *op) {
     const auto &args = args_of<moe_act_grad_args>(op);
-    return moe_present(&args.dscale) ? RowSums::scratch_bytes(args.da.shape[0], args.da.shape[1])
-                                     : 0;
+    const auto bytes = [&](int length) {
+        return RowSums::scratch_bytes(patches_of(args, length, device_of(device)));
+    };
+    return moe_present(&args.dscale)
+               ? most(bytes(1), bytes(VECTOR_BYTES / moe_dtype_bytes(args.da.dtype)))
+               : 0;
 }
 
 moe_status run(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_act_grad_args>(op);
-    const bool whole = in_vectors(args.da.shape[1], args.da, args.h, args.dh, args.scaled_a);
-    return run_in_vectors<Job>(args.da.dtype, whole, launch, args);
+    return run_in_vectors<Job>(args.da.dtype, has_vectors(args), launch, args);
 }
 
 } // namespace

@@ -42,6 +42,19 @@ struct Silu {
     }
 };
 
+/* The normal distribution's tail past x >= 0, over exp(-x^2 / 2), to within 2e-7 of itself up to
+ * 14, where the tail underflows. erfcf takes twice the instructions, and shares no exponential. */
+DEVICE float tail_over_bell(float x) {
+    constexpr float FIT[] = {0.035677176f, -0.157213479f, 0.206372038f, -0.0537012257f,
+                             0.128571182f, 0.0999105275f, 0.120754443f, 0.119629264f};
+    const float t = __fdividef(1.0f, fmaf(0.3f, x, 1.0f));
+    float sum = 0.0f;
+#pragma unroll
+    for (const float term : FIT)
+        sum = fmaf(sum, t, term);
+    return sum * t;
+}
+
 /* Both forms. The tanh form has z = c1 g + c3 g^3. One more term fits the erf form to within 3e-5,
  * which serves as its fast version. */
 template <bool FAST>
@@ -55,9 +68,10 @@ struct Gelu {
 
     DEVICE Point operator()(float g) const {
         if (!FAST && erf_form) {
-            constexpr float SQRT_HALF = 0.70710678f, PEAK_DENSITY = 0.39894228f;
-            const float below = 0.5f * erfcf(-SQRT_HALF * g);
-            return {g * below, fmaf(g * PEAK_DENSITY, expf(-0.5f * g * g), below)};
+            constexpr float PEAK_DENSITY = 0.39894228f;
+            const float bell = expf(-0.5f * g * g), tail = bell * tail_over_bell(fabsf(g));
+            const float below = g < 0.0f ? tail : 1.0f - tail;
+            return {g * below, fmaf(g * PEAK_DENSITY, bell, below)};
         }
         /* Past this the sigmoid is 0 or 1, and the polynomial would turn back or overflow. */
         const float square = fminf(g * g, FAST ? 50.0f : 400.0f);

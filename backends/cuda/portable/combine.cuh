@@ -23,11 +23,18 @@ Combine<T> combine_of(const moe_combine_args &args, const gpu_device &device) {
             int(args.out.shape[1]),       device.fault};
 }
 
+inline int64_t mean_slots(const moe_combine_args &args) {
+    return ceil_div(moe_elements(&args.row_of_slot), most(args.out.shape[0], 1));
+}
+
+inline bool has_vectors(const moe_combine_args &args) {
+    return in_vectors(args.out.shape[1], args.out, args.src, args.add);
+}
+
 /* One thread sums COUNT vectors of N elements, with the loads of BATCH slots in flight. Rows past
  * `last_row` count as none. */
 template <int N, int COUNT, int BATCH, class T>
-DEVICE void combine_piece(const Combine<T> &call, int token, Piece piece,
-                          int last_row = INT32_MAX) {
+DEVICE Held<T, N, COUNT> sum_piece(const Combine<T> &call, int token, Piece piece, int last_row) {
     const Span owned = call.map.slots_of(token, call.fault);
     const Span bounds = call.rows.bounds(call.fault);
     float sums[COUNT * N] = {};
@@ -60,11 +67,13 @@ DEVICE void combine_piece(const Combine<T> &call, int token, Piece piece,
             for (int i = 0; i < COUNT * N; i++)
                 sums[i] = fmaf(weights[k], terms[k][i], sums[i]);
     }
-    T *to = call.out[token] + piece[0] * N;
-#pragma unroll
-    for (int i = 0; i < COUNT; i++, to += int64_t(piece.step) * N)
-        if (piece.has(i))
-            Held<T, N, COUNT>::vector_of(i, [&](int j) { return sums[j]; }).store(to);
+    return Held<T, N, COUNT>::of([&](int i) { return sums[i]; });
+}
+
+template <int N, int COUNT, int BATCH, class T>
+DEVICE void combine_piece(const Combine<T> &call, int token, Piece piece,
+                          int last_row = INT32_MAX) {
+    sum_piece<N, COUNT, BATCH>(call, token, piece, last_row).store(call.out[token], piece);
 }
 
 #endif

@@ -1,9 +1,10 @@
 /* dweights[s] = dot(the slot's row of src, its token's row of dout).
  *
  * By token, a block holds each vector of dout against the rows of several slots. Rows too narrow or
- * too few to fill the blocks that way go by slot, in patches. */
+ * too few to fill the blocks that way go by slot, in patches, and so do ragged tokens. */
 #include "kernels.h"
 #include "row_sums.cuh"
+#include "search.cuh"
 
 namespace {
 
@@ -18,6 +19,7 @@ template <class T>
 struct Dots {
     Rows<T> src, dout;
     SlotMap map;
+    Divisor top_k;
     float *dweights;
     int tokens, rows, vectors;
     uint32_t *fault;
@@ -72,18 +74,6 @@ DEVICE void dot_slots(const Dots<T> &call, int token, uint32_t first, uint32_t e
     }
 }
 
-/* Slots before the first token's and after the last one's. */
-template <class T>
-DEVICE void clear_unowned_slots(const Dots<T> &call) {
-    const SlotMap &map = call.map;
-    const Span owned =
-        checked_span(map.offsets[0], map.offsets[call.tokens], map.count, call.fault);
-    const uint32_t unowned = map.count - (owned.end - owned.begin);
-    for (uint32_t i = blockIdx.x * blockDim.x + threadIdx.x; i < unowned;
-         i += gridDim.x * blockDim.x)
-        call.dweights[int(i) < owned.begin ? i : i - owned.begin + owned.end] = 0.0f;
-}
-
 template <class T, int N>
 __global__ void __launch_bounds__(FILLING_THREADS, 1) dot_by_token(Dots<T> call) {
     await_earlier_kernels();
@@ -92,8 +82,6 @@ __global__ void __launch_bounds__(FILLING_THREADS, 1) dot_by_token(Dots<T> call)
         for (uint32_t first = owned.begin, end = owned.end; first < end; first += BATCH)
             dot_slots<T, N>(call, int(token), first, end);
     }
-    if (call.map.offsets)
-        clear_unowned_slots(call);
 }
 
 /* Null for a slot with no row. */
@@ -102,44 +90,90 @@ struct __align__(16) Factors {
     const T *src, *dout;
 };
 
+/* By slot, a spot is a vector, or else a strand: elements as far apart as the row has spots. */
+constexpr int STRAND = 4;
+template <int N>
+constexpr int HELD = N > 1 ? 1 : STRAND;
+constexpr int spots_for(int length) { return length > 1 ? 2 : 4; }
+template <int N>
+constexpr int SPOTS = spots_for(N);
+
 template <class T, int N>
-DEVICE void multiply(const Factors<T> *factors, const Spot (&spots)[COUNT<N>], float *terms) {
-    Held<T, N, COUNT<N>> src = {}, dout = {};
+DEVICE void multiply(const Factors<T> *factors, const Spot (&spots)[SPOTS<N>], Piece part,
+                     float *terms) {
+    Vector<T, N> src[SPOTS<N>][HELD<N>] = {}, dout[SPOTS<N>][HELD<N>] = {};
 #pragma unroll
-    for (int i = 0; i < COUNT<N>; i++)
-        if (const Factors<T> rows = factors[spots[i].row]; rows.src) {
-            src.vectors[i] = Vector<T, N>::load(rows.src + spots[i].column * N);
-            dout.vectors[i] = Vector<T, N>::load(rows.dout + spots[i].column * N);
-        }
+    for (int i = 0; i < SPOTS<N>; i++) {
+        const Factors<T> rows = factors[spots[i].row];
+        const Piece piece = {part.first + spots[i].column, part.step, rows.src ? part.end : 0};
 #pragma unroll
-    for (int i = 0; i < COUNT<N>; i++) {
+        for (int j = 0; j < HELD<N>; j++)
+            if (piece.has(j)) {
+                src[i][j] = Vector<T, N>::load(rows.src + piece[j] * N);
+                dout[i][j] = Vector<T, N>::load(rows.dout + piece[j] * N);
+            }
+    }
+#pragma unroll
+    for (int i = 0; i < SPOTS<N>; i++) {
         float term = 0.0f;
 #pragma unroll
-        for (int j = i * N; j < (i + 1) * N; j++)
-            term = fmaf(src[j], dout[j], term);
+        for (int j = 0; j < HELD<N> * N; j++)
+            term = fmaf(src[i][j / N][j % N], dout[i][j / N][j % N], term);
         if (spots[i].exists)
             terms[spots[i].index] = term;
     }
 }
 
+/* A slot that no token owns has no row. */
+template <class T>
+DEVICE void look_up(const Dots<T> &call, const Patch &patch, Factors<T> *factors) {
+    const uint32_t begin = patch.first_row, end = begin + patch.rows;
+    const auto set = [&](uint32_t slot, int entry, uint32_t token) {
+        const int row =
+            token < uint32_t(call.tokens) ? checked_index(entry, call.rows, call.fault) : -1;
+        factors[slot - begin] = {row < 0 ? nullptr : call.src[row], call.dout[token]};
+    };
+    if (call.map.offsets) {
+        search_all(
+            begin, end, 0, 1, call.tokens + 1,
+            [&](int token) { return uint32_t(call.map.offsets[token]); },
+            [&](uint32_t slot, int started) { set(slot, call.map.rows[slot], started - 1); });
+        return;
+    }
+    constexpr int EACH = MAX_PATCH_SLOTS / TILE_THREADS;
+    int entries[EACH];
+#pragma unroll
+    for (int i = 0; i < EACH; i++)
+        entries[i] = call.map.rows[least(begin + threadIdx.x + i * TILE_THREADS, end - 1)];
+#pragma unroll
+    for (int i = 0; i < EACH; i++)
+        if (const uint32_t slot = begin + threadIdx.x + i * TILE_THREADS; slot < end)
+            set(slot, entries[i], call.top_k.quotient(slot));
+}
+
 template <class T, int N>
-__global__ void __launch_bounds__(TILE_THREADS)
+__global__ void __launch_bounds__(TILE_THREADS, (N > 1 ? 6 : 4))
     dot_by_slot(Dots<T> call, Patches patches, RowSums dweights) {
     auto *factors = reinterpret_cast<Factors<T> *>(dynamic_shared());
     auto *terms = reinterpret_cast<float *>(factors + patches.patch_rows);
     await_earlier_kernels();
     patches.for_each([&](Patch patch) {
-#pragma unroll 1
-        for (int i = int(threadIdx.x); i < patch.rows; i += TILE_THREADS) {
-            const uint32_t slot = patch.first_row + i;
-            const int row = checked_index(call.map.rows[slot], call.rows, call.fault);
-            factors[i] = {row < 0 ? nullptr : call.src[row], call.dout[slot / call.map.top_k]};
-        }
+        look_up(call, patch, factors);
         __syncthreads();
-        patch.for_each_batch<COUNT<N>>(
-            [&](const auto &spots) { multiply<T, N>(factors, spots, terms); });
+        const Piece part = {uint32_t(patch.first_column), uint32_t(patches.width),
+                            uint32_t(call.vectors)};
+        patch.for_each_batch<SPOTS<N>>(
+            [&](const auto &spots) { multiply<T, N>(factors, spots, part, terms); });
         dweights.write(patch, patch, terms);
     });
+    check_spans(call.map.offsets, call.tokens, call.map.count, call.fault);
+}
+
+Patches patches_of(const moe_combine_wgrad_args &args, int length, const gpu_device &device) {
+    const int64_t columns = args.dout.shape[1],
+                  spots = length > 1 ? columns / length : ceil_div(columns, STRAND);
+    return {
+        moe_elements(&args.dweights), spots, {spots_for(length), MAX_PATCH_SLOTS, true}, device};
 }
 
 template <class T, int N>
@@ -149,19 +183,19 @@ struct Job {
         const Dots<T> call = {rows_of<T>(args.src),
                               rows_of<T>(args.dout),
                               slot_map_of(args.row_of_slot, args.slot_offsets),
+                              Divisor(args.row_of_slot.shape[1]),
                               data_of<float>(args.dweights),
                               int(args.dout.shape[0]),
                               int(args.src.shape[0]),
                               int(args.dout.shape[1] / N),
                               device_of(launch).fault};
         if (by_slot) {
-            const Patches patches(call.map.count, call.vectors, {COUNT<N>, MAX_PATCH_SLOTS, true},
-                                  device_of(launch));
+            const Patches patches = patches_of(args, N, device_of(launch));
             const size_t shared =
                 sizeof(Factors<T>) * patches.patch_rows + RowSums::shared_bytes(patches);
             return RowSums::run(launch, patches, call.dweights, [&](RowSums dweights) {
-                return enqueue(launch, dot_by_slot<T, N>, patches.grid(), TILE_THREADS, shared,
-                               call, patches, dweights);
+                return enqueue(launch, dot_by_slot<T, N>, most(patches.grid(), 1), TILE_THREADS,
+                               shared, call, patches, dweights);
             });
         }
         const auto blocks = unsigned(least(most(args.dout.shape[0], 1), MAX_GRID_X));
@@ -177,16 +211,22 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
                                launch, args, BY_SLOT);
 }
 
-int64_t accepts_by_slot(void *device, const moe_op *op) {
+int64_t accepts_by_token(void *device, const moe_op *op) {
     constexpr int FILLING_BYTES = 1024, FILLING_BLOCKS = 4; /* of a row, and on a processor */
     const auto &args = args_of<moe_combine_wgrad_args>(op);
-    const int64_t columns = args.dout.shape[1];
-    const bool fills = columns * moe_dtype_bytes(args.dout.dtype) >= FILLING_BYTES &&
+    const bool fills = args.dout.shape[1] * moe_dtype_bytes(args.dout.dtype) >= FILLING_BYTES &&
                        args.dout.shape[0] >= FILLING_BLOCKS * device_of(device).processors &&
                        args.row_of_slot.shape[1] > 1;
-    return fills || moe_present(&args.slot_offsets)
-               ? MOE_DECLINE
-               : RowSums::scratch_bytes(moe_elements(&args.dweights), columns);
+    return fills && !moe_present(&args.slot_offsets) ? 0 : MOE_DECLINE;
+}
+
+/* Enough whether or not the rows turn out to be in vectors. */
+int64_t accepts_by_slot(void *device, const moe_op *op) {
+    const auto &args = args_of<moe_combine_wgrad_args>(op);
+    const auto bytes = [&](int length) {
+        return RowSums::scratch_bytes(patches_of(args, length, device_of(device)));
+    };
+    return most(bytes(1), bytes(VECTOR_BYTES / moe_dtype_bytes(args.dout.dtype)));
 }
 
 } // namespace
@@ -194,4 +234,4 @@ int64_t accepts_by_slot(void *device, const moe_op *op) {
 moe_kernel portable_combine_wgrad_by_slot = {"portable.by_slot", sizeof(moe_combine_wgrad_args),
                                              accepts_by_slot, run<true>};
 moe_kernel portable_combine_wgrad_by_token = {"portable.by_token", sizeof(moe_combine_wgrad_args),
-                                              accepts_all, run<false>};
+                                              accepts_by_token, run<false>};

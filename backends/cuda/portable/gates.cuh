@@ -1,54 +1,60 @@
-/* Where the gate and up values of N consecutive columns lie in a row of h, or of its gradient. */
+/* Where the gate and up values of N consecutive columns lie in a row of h, or of its gradient. They
+ * fill two vectors, or one without a gate. */
 #ifndef MOE_PORTABLE_GATES_CUH
 #define MOE_PORTABLE_GATES_CUH
 
-#include "elements.cuh"
+#include "patches.cuh"
 
-struct GateLayout {
-    int32_t kind; /* a moe_gate_layout */
-    int width;    /* I */
-
-    /* They fill two vectors, or one without a gate. */
-    DEVICE int64_t first(int64_t column) const {
-        return kind == MOE_GATE_INTERLEAVED ? 2 * column : column;
-    }
-    DEVICE int to_second(int length) const { return kind == MOE_GATE_INTERLEAVED ? length : width; }
+template <int N>
+struct Gates {
+    float g[N], u[N];
 };
 
 template <class T, int N>
-struct Gates {
-    float g[N], u[N];
+struct GateRows {
+    bool gated, interleaved;
+    int length; /* of h's elements, from one spot to the next */
+    PatchRows<T> first, second;
+
+    /* `width` is I. */
+    DEVICE GateRows(Rows<T> h, const Patch &patch, int32_t layout, int width)
+        : gated(layout != MOE_GATE_NONE), interleaved(layout == MOE_GATE_INTERLEAVED),
+          length(interleaved ? 2 * N : N),
+          first(patch.rows_of(h, length)), second{first.first + (interleaved ? N : width),
+                                                  first.stride} {}
 
     /* Without a gate u is 1. */
-    DEVICE static Gates load(const T *row, int64_t column, GateLayout layout) {
-        const T *at = row + layout.first(column);
-        const bool gated = layout.kind != MOE_GATE_NONE;
-        const auto first = Vector<T, N>::load(at);
-        const auto second = Vector<T, N>::load(gated ? at + layout.to_second(N) : at);
-        Gates gates;
+    DEVICE Gates<N> load(Spot spot) const {
+        const uint32_t element = spot.column * length;
+        const auto one = Vector<T, N>::load(first.at(spot.row, element));
+        float ones[N];
+#pragma unroll
+        for (float &each : ones)
+            each = 1.0f;
+        const auto other =
+            gated ? Vector<T, N>::load(second.at(spot.row, element)) : Vector<T, N>::of(ones);
+        Gates<N> gates;
 #pragma unroll
         for (int j = 0; j < N; j++) {
-            const auto both = [&](int i) { return i < N ? first[i] : second[i - N]; };
-            const bool interleaved = layout.kind == MOE_GATE_INTERLEAVED;
-            gates.g[j] = interleaved ? both(2 * j) : first[j];
-            gates.u[j] = interleaved ? both(2 * j + 1) : gated ? second[j] : 1.0f;
+            const auto both = [&](int i) { return i < N ? one[i] : other[i - N]; };
+            gates.g[j] = interleaved ? both(2 * j) : one[j];
+            gates.u[j] = interleaved ? both(2 * j + 1) : other[j];
         }
         return gates;
     }
 
-    DEVICE void store(T *row, int64_t column, GateLayout layout) const {
-        float first[N], second[N];
+    DEVICE void store(Spot spot, const Gates<N> &gates) const {
+        float one[N], other[N];
 #pragma unroll
         for (int j = 0; j < N; j++) {
-            const auto both = [&](int i) { return i % 2 ? u[i / 2] : g[i / 2]; };
-            const bool interleaved = layout.kind == MOE_GATE_INTERLEAVED;
-            first[j] = interleaved ? both(j) : g[j];
-            second[j] = interleaved ? both(N + j) : u[j];
+            const auto both = [&](int i) { return i % 2 ? gates.u[i / 2] : gates.g[i / 2]; };
+            one[j] = interleaved ? both(j) : gates.g[j];
+            other[j] = interleaved ? both(N + j) : gates.u[j];
         }
-        T *at = row + layout.first(column);
-        Vector<T, N>::of(first).store(at);
-        if (layout.kind != MOE_GATE_NONE)
-            Vector<T, N>::of(second).store(at + layout.to_second(N));
+        const uint32_t element = spot.column * length;
+        Vector<T, N>::of(one).store(first.at(spot.row, element));
+        if (gated)
+            Vector<T, N>::of(other).store(second.at(spot.row, element));
     }
 };
 

@@ -24,8 +24,10 @@ struct Gather {
     DEVICE void count_rows() { rows = least(rows - 1, last_counted_row(row_count)) + 1; }
     DEVICE bool has_row(int64_t row) const { return row >= 0 && row < rows; }
 
-    DEVICE Source source_of(int row) const {
-        const int entry = index ? index[row] : row;
+    DEVICE int entry_of(int row) const { return index ? index[row] : row; }
+
+    DEVICE Source source_of(int row) const { return source_of(row, entry_of(row)); }
+    DEVICE Source source_of(int row, int entry) const {
         const int slot = slot_of_row ? checked_index(slot_of_row[row], slots, fault) : row;
         const int token = checked_index(entry, tokens, fault);
         if (token < 0 || slot < 0 || !owned_rows.bounds(fault).holds(row))
@@ -52,12 +54,15 @@ inline bool moves_in(int bytes, const moe_gather_args &args) {
            rows_aligned(args.out, bytes);
 }
 
-/* Whether to follow the inverse map. Narrow rows are best written in order, a token with one row is
- * read once anyway, and a few stay in the cache. */
+/* Whether to follow the inverse map. Narrow rows are best written in order, above all those that
+ * share sectors. A token with one row is read once anyway, and a few stay in the cache. */
 inline bool reads_once(const moe_gather_args &args) {
-    constexpr int64_t MIN_ROW_BYTES = 128, NARROW_BYTES = 512;
-    const int64_t bytes = row_bytes(args), cached = bytes < NARROW_BYTES ? 16 << 20 : 4 << 20;
-    return bytes >= MIN_ROW_BYTES && args.src.shape[0] * bytes > cached &&
+    constexpr int64_t MIN_ALIGNED_BYTES = 128, MIN_BYTES = 512, WIDE_BYTES = 1024;
+    const int64_t bytes = row_bytes(args);
+    const bool aligned = moves_in(VECTOR_BYTES, args);
+    const int64_t cached = aligned && bytes >= WIDE_BYTES ? 4 << 20 : 24 << 20;
+    return bytes >= (aligned ? MIN_ALIGNED_BYTES : MIN_BYTES) &&
+           args.src.shape[0] * bytes > cached &&
            moe_elements(&args.row_of_slot) > args.src.shape[0];
 }
 

@@ -12,19 +12,21 @@ extern "C" {
 /* No kernel is const: HIP's compiler would copy it to the device, where it does not link. */
 extern moe_kernel portable_route_sieve, portable_route_merge, portable_route_warp;
 extern moe_kernel portable_route_grad, portable_router;
-extern moe_kernel portable_plan, portable_plan_chunks, portable_plan_sorted;
+extern moe_kernel portable_plan, portable_plan_windows, portable_plan_chunks;
+extern moe_kernel portable_plan_sorted_windows, portable_plan_sorted;
 extern moe_kernel portable_gather_by_token, portable_gather;
-extern moe_kernel portable_combine, portable_combine_wgrad_by_slot, portable_combine_wgrad_by_token;
+extern moe_kernel portable_combine_by_token, portable_combine_by_slot;
+extern moe_kernel portable_combine_wgrad_by_slot, portable_combine_wgrad_by_token;
 extern moe_kernel portable_act, portable_act_grad;
 
 #define PORTABLE_ROUTE &portable_route_sieve, &portable_route_merge, &portable_route_warp,
 #define PORTABLE_ROUTE_GRAD &portable_route_grad,
-#define PORTABLE_PLAN &portable_plan,
+#define PORTABLE_PLAN &portable_plan, &portable_plan_windows,
 #define PORTABLE_PLAN_CHUNKS &portable_plan_chunks,
-#define PORTABLE_PLAN_SORTED &portable_plan_sorted,
+#define PORTABLE_PLAN_SORTED &portable_plan_sorted_windows, &portable_plan_sorted,
 #define PORTABLE_GATHER &portable_gather_by_token, &portable_gather,
-#define PORTABLE_COMBINE &portable_combine,
-#define PORTABLE_COMBINE_WGRAD &portable_combine_wgrad_by_slot, &portable_combine_wgrad_by_token,
+#define PORTABLE_COMBINE &portable_combine_by_slot, &portable_combine_by_token,
+#define PORTABLE_COMBINE_WGRAD &portable_combine_wgrad_by_token, &portable_combine_wgrad_by_slot,
 #define PORTABLE_ACT &portable_act,
 #define PORTABLE_ACT_GRAD &portable_act_grad,
 #define PORTABLE_ROUTER &portable_router,

@@ -5,6 +5,7 @@
 #ifndef MOE_PORTABLE_PATCHES_CUH
 #define MOE_PORTABLE_PATCHES_CUH
 
+#include "divisor.cuh"
 #include "slots.cuh"
 #include "tiling.cuh"
 
@@ -14,9 +15,19 @@ constexpr int PATCH_MAX_VECTORS = 4096;
 /* What a kernel needs of its patches. */
 struct PatchNeeds {
     int batch; /* the vectors that a thread takes at a time */
-    int max_rows = PATCH_MAX_VECTORS;
+    int max_rows;
     bool sums_rows = false; /* so that they are cut less readily */
+    int depth = 1;          /* the vectors that are read for each of the patch's */
+    int most_batches = 4;   /* that a thread takes of one patch */
 };
+
+/* The max_rows at which PatchRows can reach all of these tensors' rows. */
+template <class... Tensors>
+int rows_within_reach(const Tensors &...tensors) {
+    uint64_t stride = 1;
+    ((stride = most(stride, uint64_t(tensors.stride[0]))), ...);
+    return int(least(most(INT32_MAX / stride, 1), PATCH_MAX_VECTORS));
+}
 
 /* Divides by a width, if the dividend is doubled. */
 __host__ __device__ inline uint32_t reciprocal_of(int width) {
@@ -25,9 +36,17 @@ __host__ __device__ inline uint32_t reciprocal_of(int width) {
 
 /* One vector of a patch. One that does not exist is placed on the last, so it may be loaded. */
 struct Spot {
-    int index, row; /* within the patch */
-    int column;     /* in vectors, from the start of the row */
+    uint32_t index, row, column; /* within the patch */
     bool exists;
+};
+
+/* A patch's part of a matrix. Offsets of 32 bits take a third of the instructions. */
+template <class T>
+struct PatchRows {
+    T *first;
+    uint32_t stride;
+
+    DEVICE T *at(uint32_t row, uint32_t element) const { return first + (row * stride + element); }
 };
 
 struct Patch {
@@ -41,26 +60,33 @@ struct Patch {
         return inside;
     }
 
-    /* The same rows, with other columns. */
-    DEVICE Patch with_width(int columns) const {
-        return {first_row, rows, 0, 0, columns, reciprocal_of(columns)};
+    /* All of a matrix. */
+    DEVICE static Patch of(int rows, int columns) {
+        return {0, rows, 0, 0, columns, reciprocal_of(columns)};
+    }
+
+    /* Of a matrix that has `length` elements for each vector. */
+    template <class T>
+    DEVICE PatchRows<T> rows_of(Rows<T> matrix, int length) const {
+        return {matrix[first_row] + int64_t(first_column) * length, uint32_t(matrix.stride)};
+    }
+
+    DEVICE Spot spot_at(uint32_t wanted) const {
+        const uint32_t count = rows * width, index = least(wanted, count - 1);
+        const auto row = uint32_t(uint64_t(2 * index) * reciprocal >> 32);
+        return {index, row, index - row * width, wanted < count};
     }
 
     /* Calls body(COUNT spots), which should load them all before it stores any. */
     template <int COUNT, class Body>
     DEVICE void for_each_batch(Body body) const {
-        const int count = rows * width;
 #pragma unroll 1
-        for (int first = warp_id() * COUNT * WARP + lane_id(); first < count;
-             first += COUNT * TILE_THREADS) {
+        for (int first = warp_id() * COUNT * WARP + lane_id(); first < rows * width;
+             first += COUNT * int(blockDim.x)) {
             Spot spots[COUNT];
 #pragma unroll
-            for (int i = 0; i < COUNT; i++) {
-                const int index = least(first + i * WARP, count - 1);
-                const auto row = int(uint64_t(2 * uint32_t(index)) * reciprocal >> 32);
-                spots[i] = {index, row, first_column + index - row * width,
-                            first + i * WARP < count};
-            }
+            for (int i = 0; i < COUNT; i++)
+                spots[i] = spot_at(first + i * WARP);
             body(spots);
         }
     }
@@ -68,37 +94,52 @@ struct Patch {
 
 struct Patches {
     int rows, width; /* of the matrix, in vectors */
-    int patch_rows, patch_width, parts;
-    uint32_t reciprocal;
-    int64_t count;
+    int patch_rows = 1, patch_width;
+    Divisor parts{1};
+    uint32_t reciprocal, count;
+    int threads; /* that are busy; a kernel may have more, up to TILE_THREADS */
 
     Patches(int64_t row_count, int64_t vectors, PatchNeeds needs, const gpu_device &device)
         : rows(int(row_count)), width(int(vectors)) {
-        /* Patches grow while every processor still gets this many, and to this many batches. */
-        constexpr int64_t ENOUGH_PATCHES = 16, MAX_BATCHES = 4;
         const int64_t step = needs.batch * TILE_THREADS;
-        const int64_t batches = row_count * vectors / (step * ENOUGH_PATCHES * device.processors);
-        const int64_t largest = least(MAX_BATCHES * step, PATCH_MAX_VECTORS);
-        const int64_t size = least(most(batches, 1) * step, largest);
-        const bool whole = vectors <= (needs.sums_rows ? largest : size);
-        parts = whole ? 1 : int(ceil_div(vectors, size));
-        patch_width = whole ? most(width, 1) : int(ceil_div(vectors, int64_t(parts) * WARP) * WARP);
-        patch_rows = whole ? int(least(most(size / patch_width, 1), needs.max_rows)) : 1;
+        const int64_t largest = least(needs.most_batches * step, PATCH_MAX_VECTORS);
+        const int64_t reads =
+            least(wanted_reads(row_count * vectors * needs.depth, step, device), largest);
+        const int64_t size = most(reads / needs.depth, 2);
+        if (vectors <= (needs.sums_rows ? largest : size)) {
+            patch_width = most(width, 1);
+            patch_rows = int(least(most(size / patch_width, 1), needs.max_rows));
+        } else {
+            const int64_t limit = needs.sums_rows ? most(size, step) : size;
+            const int64_t unit = limit < WARP ? 2 : WARP;
+            parts = Divisor(ceil_div(vectors, limit / unit * unit));
+            patch_width = int(ceil_div(vectors, parts.value * unit) * unit);
+        }
         reciprocal = reciprocal_of(patch_width);
-        count = ceil_div(row_count, patch_rows) * parts;
+        count = uint32_t(ceil_div(row_count, patch_rows) * parts.value);
+        const int warp_batches = ceil_div(patch_rows * patch_width, needs.batch * WARP);
+        threads = ceil_div(warp_batches, ceil_div(warp_batches, TILE_THREADS / WARP)) * WARP;
     }
 
-    unsigned grid() const { return unsigned(least(count, MAX_GRID_X)); }
+    /* Patches have several batches while every processor still gets enough of them, and a part of
+     * one if else some processors would be idle. */
+    static int64_t wanted_reads(int64_t all, int64_t step, const gpu_device &device) {
+        constexpr int64_t ENOUGH_PATCHES = 8;
+        const int64_t share = all / device.processors, batches = share / (ENOUGH_PATCHES * step);
+        return batches > 0 ? batches * step : least(most(share, TILE_THREADS), step);
+    }
+
+    unsigned grid() const { return least(count, MAX_GRID_X); }
 
     /* Calls body(patch) in every thread. Its shared memory is free again for the next. */
     template <class Body>
     DEVICE void for_each(Body body) const {
 #pragma unroll 1
-        for (int64_t at = blockIdx.x; at < count; at += gridDim.x) {
+        for (uint32_t at = blockIdx.x; at < count; at += gridDim.x) {
             if (at != blockIdx.x)
                 __syncthreads();
-            const int64_t band = parts == 1 ? at : at / parts;
-            const int first_row = int(band) * patch_rows, part = int(at - band * parts);
+            const uint32_t band = parts.quotient(at);
+            const int first_row = int(band) * patch_rows, part = int(at - band * parts.value);
             body(Patch{first_row, least(rows - first_row, patch_rows), part, part * patch_width,
                        least(width - part * patch_width, patch_width), reciprocal});
         }

@@ -1,51 +1,59 @@
-/* plan: one cluster if the work is small, or else a launch that counts and one that places. */
+/* plan for as many experts as a block can have threads: one cluster if the work is small, or else a
+ * launch that counts and one that places. */
 #include "kernels.h"
 #include "plan.cuh"
 
 namespace {
 
-/* Larger tiles are for blocks that have more slots. */
-constexpr int USUAL_STEPS = 4, USUAL_TILE = USUAL_STEPS * PLAN_THREADS;
-
-/* Small tiles are sorted sooner, but every block reads the whole table, which has a row for each
- * cluster. So tiles are small only while the table is, and blocks take several to keep it within a
- * limit. */
-constexpr int64_t SMALL_TABLE = 8 << 10, LARGEST_TABLE = 128 << 10;
-
-/* A binary search gives offsets that ascend even if the tokens do not. */
-DEVICE void write_slot_offsets(const Plan &plan) {
-    if (!plan.slot_offsets || blockIdx.y > 0)
-        return;
-    for (int64_t token = blockIdx.x * blockDim.x + threadIdx.x; token <= plan.source.token_count;
-         token += gridDim.x * blockDim.x)
-        plan.slot_offsets[token] =
-            count_while(plan.slots, [&](int slot) { return plan.source.tokens.get(slot) < token; });
-}
-
 template <int STEPS>
-__global__ void __launch_bounds__(PLAN_THREADS) plan_count(Plan plan) {
-    __shared__ uint32_t counts[PLAN_WINDOW];
-    counts[threadIdx.x] = 0;
+__global__ void __launch_bounds__(MOST_PLAN_THREADS) plan_count(Plan plan) {
     join_cluster(plan);
-    __syncthreads();
     await_earlier_kernels();
-    const Window window = plan.window();
-#pragma unroll 1
-    for (uint32_t tile = plan.first_slot(); tile < plan.end_slot(); tile += STEPS * PLAN_THREADS) {
-        const LaneSlots<STEPS> lane(plan.source, tile, plan.end_slot());
-#pragma unroll
-        for (int expert : lane.experts)
-            if (window.holds(expert))
-                atomicAdd(&counts[expert - window.first], 1u);
-    }
-    __syncthreads();
-    const Scan<int> slots = exchange_counts(plan, int(counts[threadIdx.x]));
-    if (int(threadIdx.x) >= window.size)
+    const Scan<int> slots = exchange_counts(plan, count_run<STEPS>(FromIds(plan), plan.run()));
+    if (int(threadIdx.x) >= plan.source.local_experts)
         return;
     plan.earlier_in_cluster() = slots.before;
     if (blockIdx.x % plan.cluster == 0)
-        plan.table[blockIdx.x / plan.cluster * plan.source.local_experts + window.first +
-                   threadIdx.x] = slots.total;
+        plan.table[blockIdx.x / plan.cluster * plan.source.local_experts + threadIdx.x] =
+            slots.total;
+}
+
+/* For a table that is too long for every block to read. A block takes a sector's worth of the
+ * table's columns, and a thread some rows of one. */
+constexpr int SUMMED_COLUMNS = 8;
+__global__ void __launch_bounds__(MOST_PLAN_THREADS) plan_sum(Plan plan, uint32_t rows) {
+    constexpr int GROUPS = MOST_PLAN_THREADS / SUMMED_COLUMNS;
+    __shared__ int sums[SUMMED_COLUMNS][GROUPS + 1];
+    await_earlier_kernels();
+    const uint32_t length = plan.source.local_experts, group = threadIdx.x / SUMMED_COLUMNS;
+    const uint32_t own = threadIdx.x % SUMMED_COLUMNS, column = blockIdx.x * SUMMED_COLUMNS + own;
+    const Run run = Run::cut(column < length ? rows : 0, ceil_div(rows, GROUPS), group);
+    int32_t *counts = plan.table + column, *earlier = counts + rows * length;
+    int sum = 0;
+#pragma unroll 8
+    for (uint32_t row = run.begin; row < run.end; row++)
+        sum += counts[row * length];
+    sums[own][group] = sum;
+    __syncthreads();
+    const int before = block_scan(sums[threadIdx.x / GROUPS][threadIdx.x % GROUPS]).before;
+    sums[threadIdx.x / GROUPS][threadIdx.x % GROUPS] = before;
+    __syncthreads();
+    sum = int(uint32_t(sums[own][group]) - sums[own][0]);
+    constexpr int BATCH = 8;
+#pragma unroll 1
+    for (uint32_t first = run.begin; first < run.end; first += BATCH) {
+        int batch[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            batch[i] = first + i < run.end ? counts[(first + i) * length] : 0;
+#pragma unroll
+        for (int i = 0; i < BATCH; sum += batch[i++])
+            if (first + i < run.end)
+                earlier[(first + i) * length] = sum;
+    }
+    __syncthreads();
+    if (group == GROUPS - 1 && column < length)
+        counts[0] = sum;
 }
 
 /* After plan_count, this starts only once the ids are ready, since that kernel has waited for them.
@@ -56,78 +64,98 @@ __global__ void __launch_bounds__(FILLING_THREADS, 1) plan_place(Plan plan) {
         join_cluster(plan);
         await_earlier_kernels();
     }
+    plan.write_slot_offsets();
     plan_block<STEPS>(plan);
-    write_slot_offsets(plan);
 }
 
-/* Beside the slots, there may be many rows to pad or many tokens to find. */
-int64_t work_of(const Plan &plan) {
-    return most(plan.slots, most(plan.rows, plan.source.token_count));
-}
+/* Small tiles are sorted sooner, but every block reads the whole table, which has a row for each
+ * cluster. So tiles are small only while the table is, and blocks take several to keep it within a
+ * limit. */
+constexpr int64_t SMALL_TABLE = 8 << 10, LARGEST_TABLE = 128 << 10;
 
-bool needs_table(const Plan &plan, const gpu_device &device) {
-    return work_of(plan) > most(gpu_cluster_limit(device) * PLAN_THREADS, USUAL_TILE) ||
-           plan.source.local_experts > PLAN_WINDOW;
-}
+/* With more experts, the rows that a tile has for each are too few for memory to take quickly. Then
+ * each block has one tile, so that those that run together write rows that lie together. With yet
+ * more, and work for every processor, the tiles are larger. */
+constexpr int SOME_EXPERTS = 48, MANY_EXPERTS = 256, BUSY_STEPS = 3;
 
-Grid grid_of(const Plan &plan, const gpu_device &device) {
-    const int64_t work = work_of(plan);
-    const unsigned largest = work > USUAL_TILE ? gpu_cluster_limit(device) : 1;
-    if (!needs_table(plan, device))
-        return {largest, largest};
-    const int experts = most(plan.source.local_experts, 1),
-              windows = ceil_div(experts, PLAN_WINDOW);
-    /* Clusters take time too, so they are for tables that would not be small without. */
-    const int64_t blocks = least(ceil_div(work, PLAN_THREADS), 2 * device.processors);
-    const unsigned cluster = blocks * experts > SMALL_TABLE ? largest : 1;
-    const int64_t few = least(SMALL_TABLE * cluster / experts, device.processors / windows);
-    const int tile = work <= few * PLAN_THREADS ? PLAN_THREADS
-                     : work <= few * USUAL_TILE ? USUAL_TILE
-                                                : PLAN_TILE;
-    const int64_t limit =
-        least(LARGEST_TABLE / experts, 2 * device.processors / (cluster * windows));
-    const int64_t clusters = most(least(ceil_div(work, tile * cluster), limit), 1);
-    return {dim3(unsigned(clusters * cluster), windows), cluster};
-}
+struct Job {
+    Plan plan;
+    int experts, threads;
+    unsigned blocks;
+    bool has_table;
+
+    Job(const moe_op *op, const gpu_device &device)
+        : plan(plan_of(args_of<moe_plan_args>(op), device)),
+          experts(most(plan.source.local_experts, 1)), threads(plan.threads(MOST_STEPS)) {
+        const int64_t work = plan.work();
+        if (experts >= MANY_EXPERTS && work > BUSY_STEPS * PLAN_THREADS * device.processors &&
+            tile_fits(MOST_STEPS, MOST_PLAN_THREADS, experts, device))
+            threads = MOST_PLAN_THREADS;
+        has_table = work > most(gpu_cluster_limit(device), USUAL_STEPS) * threads;
+        if (has_table)
+            share_table(device);
+        else
+            blocks = plan.cluster = work > USUAL_STEPS * threads ? gpu_cluster_limit(device) : 1;
+        plan.slots_per_block =
+            int(least(ceil_div(int64_t(plan.slots), blocks * WARP) * WARP, INT32_MAX));
+    }
+
+    void share_table(const gpu_device &device) {
+        const int64_t work = plan.work(), resident = device.processors * FILLING_THREADS / threads;
+        const int64_t tile = most_steps(threads, experts, device) * threads;
+        /* Clusters take time too, so they are for tables that would not be small without. */
+        const bool small = least(ceil_div(work, threads), resident) * experts <= SMALL_TABLE;
+        const int cluster = small ? 1 : gpu_cluster_limit(device);
+        plan.summed = experts >= SOME_EXPERTS && plan.slots > resident / cluster * cluster * tile;
+        if (plan.summed) {
+            blocks = unsigned(ceil_div(plan.slots, tile));
+            return;
+        }
+        const int64_t spread = device.processors / cluster * cluster;
+        const int64_t few = least(SMALL_TABLE * cluster / experts, spread);
+        const int64_t wanted = work <= few * threads ? ceil_div(work, threads)
+                               : work <= spread * tile
+                                   ? least(ceil_div(work, USUAL_STEPS * threads), spread)
+                                   : resident;
+        const int64_t limit = least(LARGEST_TABLE / experts, resident / cluster);
+        blocks = unsigned(most(least(ceil_div(wanted, cluster), limit), 1) * cluster);
+        plan.cluster = cluster;
+    }
+
+    template <int STEPS>
+    moe_status run(const moe_launch *launch) {
+        const Grid grid = {blocks, unsigned(plan.cluster)};
+        if (!has_table) {
+            threads = plan.work() > plan.slots || STEPS > 1 ? threads : plan.threads(STEPS);
+            plan.inbox_offset = int(plan.tile_bytes(STEPS, threads));
+            return enqueue(launch, plan_place<STEPS>, grid, threads,
+                           plan.inbox_offset + plan.inbox_bytes(), plan);
+        }
+        plan.table = static_cast<int32_t *>(moe_address(launch->scratch));
+        moe_status status =
+            enqueue(launch, plan_count<STEPS>, grid, threads, plan.inbox_bytes(), plan);
+        if (status == MOE_OK && plan.summed)
+            status = enqueue(launch, plan_sum, ceil_div(experts, SUMMED_COLUMNS), MOST_PLAN_THREADS,
+                             0, plan, blocks);
+        return status != MOE_OK ? status
+                                : enqueue(launch, plan_place<STEPS>, blocks, threads,
+                                          plan.tile_bytes(STEPS, threads), plan);
+    }
+};
 
 int64_t accepts(void *device, const moe_op *op) {
-    const Plan plan = plan_of(args_of<moe_plan_args>(op), device_of(device));
-    const Grid grid = grid_of(plan, device_of(device));
-    const int64_t rows = grid.blocks.x + grid.blocks.x / grid.cluster;
-    const int64_t bytes = most(rows * plan.source.local_experts, 1) * int64_t(sizeof(int32_t));
-    return needs_table(plan, device_of(device)) ? bytes : 0;
-}
-
-template <int STEPS>
-moe_status run_in_steps(const moe_launch *launch, Plan plan, Grid grid) {
-    const int threads =
-        work_of(plan) > plan.slots || plan.table ? PLAN_THREADS : plan.threads(STEPS);
-    if (plan.table) {
-        const moe_status status =
-            enqueue(launch, plan_count<STEPS>, grid, PLAN_THREADS, plan.inbox_bytes(), plan);
-        if (status != MOE_OK)
-            return status;
-        return enqueue(launch, plan_place<STEPS>, grid.blocks, threads, plan.tile_bytes(STEPS),
-                       plan);
-    }
-    plan.inbox_offset = int(plan.tile_bytes(STEPS));
-    return enqueue(launch, plan_place<STEPS>, grid, threads, plan.inbox_offset + plan.inbox_bytes(),
-                   plan);
+    const Job job(op, device_of(device));
+    if (job.experts > job.threads ||
+        !tile_fits(USUAL_STEPS, job.threads, job.experts, device_of(device)))
+        return MOE_DECLINE;
+    const int64_t rows = job.blocks + job.blocks / job.plan.cluster;
+    return job.has_table ? rows * job.experts * int64_t(sizeof(int32_t)) : 0;
 }
 
 moe_status run(const moe_launch *launch, const moe_op *op) {
-    Plan plan = plan_of(args_of<moe_plan_args>(op), device_of(launch));
-    const Grid grid = grid_of(plan, device_of(launch));
-    plan.cluster = int(grid.cluster);
-    plan.slots_per_block =
-        int(least(ceil_div(int64_t(plan.slots), grid.blocks.x * WARP) * WARP, INT32_MAX));
-    if (needs_table(plan, device_of(launch)))
-        plan.table = static_cast<int32_t *>(moe_address(launch->scratch));
-    if (plan.slots_per_block <= PLAN_THREADS)
-        return run_in_steps<1>(launch, plan, grid);
-    if (plan.slots_per_block <= USUAL_TILE)
-        return run_in_steps<USUAL_STEPS>(launch, plan, grid);
-    return run_in_steps<PLAN_MAX_STEPS>(launch, plan, grid);
+    Job job(op, device_of(launch));
+    return with_steps(job.plan.slots_per_block, job.threads, job.experts, device_of(launch),
+                      [&](auto steps) { return job.run<decltype(steps)::value>(launch); });
 }
 
 } // namespace

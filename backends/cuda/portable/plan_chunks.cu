@@ -1,155 +1,213 @@
-/* The maps of a reordering of runs of rows, in one launch. Each block works out for itself where
- * every chunk starts, before and after; then it maps a run of the rows, by binary search wherever a
- * thread's rows leave a chunk. */
-#include "elements.cuh"
+/* The maps of a reordering of runs of rows, in three stages. The first sums the sizes within each
+ * part of the chunks, in the old order and in the new. The second checks the order, and works out
+ * where each chunk starts and how far it moves. The third maps the rows.
+ *
+ * A few chunks are one part and take one launch, in which every block does the first two stages for
+ * itself. More take a launch for each stage, with the tables in scratch. */
 #include "kernels.h"
-#include "warp.cuh"
+#include "search.cuh"
 
 namespace {
 
-constexpr int THREADS = 512;
+constexpr int THREADS = 512, FEW_CHUNKS = 1536;
+
+/* Together, so that the search for a start fetches its shift. */
+struct __align__(8) Chunk {
+    uint32_t start, shift; /* its first row, and from its rows to those in the other order */
+};
+
+/* The chunks in one of the two orders. */
+struct Side {
+    int *within; /* by chunk: where it starts in its part */
+    Chunk *chunks;
+    int *totals; /* by part: its rows; in the old order, -1 if they are wrong */
+};
+
+struct Tables {
+    Side old_side, new_side;
+    int *places;   /* by chunk: where the order names it */
+    int *verdicts; /* by part: the rows in all chunks, or -1 if anything is wrong */
+
+    static int64_t bytes(int64_t count, int parts) {
+        return (7 * count + 3 * parts) * int64_t(sizeof(int));
+    }
+
+    DEVICE Tables(int *memory, int count, int parts) {
+        const auto take = [&](int64_t length) { return (memory += length) - length; };
+        auto *chunks = reinterpret_cast<Chunk *>(take(4 * int64_t(count)));
+        old_side = {take(count), chunks, take(parts)};
+        new_side = {take(count), chunks + count, take(parts)};
+        places = take(count);
+        verdicts = take(parts);
+    }
+};
 
 struct Chunks {
     AnyInts sizes, order;
     int32_t *destination, *source;
     int *scratch;
     int count, rows;
+    int parts, part_shift; /* at most THREADS; and log2 of their chunks */
     uint32_t *fault;
+
+    DEVICE uint32_t end_of(uint32_t part) const { return least((part + 1) << part_shift, count); }
+
+    /* -1 if the order has no chunk there. */
+    DEVICE int chunk_at(uint32_t place) const {
+        const int64_t chunk = order.get(place);
+        return uint64_t(chunk) < uint64_t(count) ? int(chunk) : -1;
+    }
 };
 
-/* Each has `count` entries. */
-struct Tables {
-    static constexpr int COUNT = 3;
-    int *old_starts; /* by chunk */
-    int *new_starts; /* by place in the order */
-    int *places;     /* by chunk */
-};
-
-/* Writes the sum of the sizes before each entry, and returns that of them all. A warp takes
- * consecutive entries, and leaves their sizes in `starts` at first. */
-template <class Size>
-DEVICE int64_t write_starts(AnyInts entries, uint32_t count, int *starts, Size size_for) {
-    constexpr int BATCH = 4;
-    const uint32_t share = ceil_div(count, THREADS) * WARP;
-    const uint32_t begin = warp_id() * share, end = least(begin + share, count);
-    int64_t own = 0;
+/* A size that is out of range counts as more than all the rows. */
+DEVICE void sum_part(const Chunks &call, const Tables &tables, uint32_t part) {
+    int64_t old_rows = 0;
+    uint32_t new_rows = 0;
+    const uint32_t end = call.end_of(part);
 #pragma unroll 1
-    for (uint32_t first = begin + lane_id(); first < end; first += BATCH * WARP) {
-        int64_t values[BATCH];
-        entries.get_all(values, [&](int i) { return least(first + i * WARP, end - 1); });
-#pragma unroll
-        for (int i = 0; i < BATCH; i++)
-            if (const uint32_t at = first + i * WARP; at < end)
-                own += starts[at] = size_for(int(at), values[i]);
-    }
-    const Scan<int64_t> scan = block_scan<THREADS>(own);
-    auto before = uint32_t(shuffle(scan.before, 0));
-#pragma unroll 1
-    for (uint32_t first = begin; first < end; first += WARP) {
-        const uint32_t at = first + lane_id(), size = at < end ? starts[at] : 0;
-        const uint32_t through = before + warp_scan(size);
-        if (at < end)
-            starts[at] = int(through - size);
-        before = shuffle(through, WARP - 1);
-    }
-    return scan.total;
-}
-
-/* Returns the rows in chunks, or -1 if the sizes or the order are wrong. */
-DEVICE int fill_tables(const Chunks &call, const Tables &tables) {
-    bool wrong = false;
-    const auto checked = [&](int64_t value, int64_t largest) {
-        wrong |= value < 0 || value > largest;
-        return value < 0 || value > largest ? 0 : int(value);
-    };
-    const int64_t total =
-        write_starts(call.sizes, call.count, tables.old_starts, [&](int chunk, int64_t size) {
-            tables.places[chunk] = -1;
-            return checked(size, call.rows);
-        });
-    __syncthreads();
-    write_starts(call.order, call.count, tables.new_starts, [&](int place, int64_t entry) {
-        const int chunk = checked(entry, call.count - 1);
-        wrong |= atomicExch(&tables.places[chunk], place) != -1;
-        const uint32_t end = chunk + 1 < call.count ? tables.old_starts[chunk + 1] : total;
-        return int(end - tables.old_starts[chunk]);
-    });
-    return __syncthreads_or(wrong) || total > call.rows ? -1 : int(total);
-}
-
-/* Writes map[row] = row + shift_of(the chunk among `starts` that holds it), for the block's rows.
- */
-template <class Shift>
-DEVICE void write_map(const Chunks &call, int total, const int *starts, int32_t *map,
-                      Shift shift_of) {
-    const uint32_t share = ceil_div(uint32_t(call.rows), gridDim.x * THREADS) * WARP;
-    const uint32_t begin = (blockIdx.x * (THREADS / WARP) + warp_id()) * share;
-    const uint32_t end = least(begin + share, uint32_t(call.rows));
-    int chunk_end = total < 0 ? INT32_MAX : 0, shift = 0;
-    for (uint32_t at = begin + lane_id(); at < end; at += WARP) {
-        const int row = int(at);
-        if (row >= chunk_end) {
-            const int next = count_while(call.count, [&](int i) { return starts[i] <= row; });
-            shift = row < total ? shift_of(next - 1) : 0;
-            chunk_end = row >= total ? INT32_MAX : next < call.count ? starts[next] : total;
+    for (uint32_t first = part << call.part_shift; first < end; first += THREADS) {
+        const uint32_t at = first + threadIdx.x;
+        const uint64_t size = at < end ? call.sizes.get(at) : 0;
+        const int chunk = at < end ? call.chunk_at(at) : -1;
+        const uint32_t moved = chunk < 0 ? 0 : uint32_t(call.sizes.get(chunk));
+        const auto old_scan = block_scan(int64_t(least(size, call.rows + 1u)));
+        const auto new_scan = block_scan(moved);
+        if (at < end) {
+            tables.old_side.within[at] = int(old_rows + old_scan.before);
+            tables.new_side.within[at] = int(new_rows + new_scan.before);
         }
-        map[row] = total < 0 ? -1 : row + shift;
+        if (chunk >= 0)
+            tables.places[chunk] = int(at);
+        old_rows += old_scan.total;
+        new_rows += new_scan.total;
+    }
+    if (threadIdx.x == 0) {
+        tables.old_side.totals[part] = old_rows > call.rows ? -1 : int(old_rows);
+        tables.new_side.totals[part] = int(new_rows);
     }
 }
 
-__global__ void __launch_bounds__(THREADS) plan_chunks(Chunks call) {
-    await_earlier_kernels();
-    const int64_t count = call.count;
-    int *memory = call.scratch ? call.scratch + blockIdx.x * Tables::COUNT * count
-                               : reinterpret_cast<int *>(dynamic_shared());
-    const Tables tables = {memory, memory + count, memory + 2 * count};
-    const int total = fill_tables(call, tables);
-    if (total < 0 && threadIdx.x == 0)
+/* A thread has a chunk and the place of the same number. If every chunk has a place that names it,
+ * the order is a permutation. What was noted for a chunk that has none is left from before. */
+DEVICE void link_part(const Chunks &call, const Tables &tables, uint32_t part) {
+    __shared__ uint32_t old_origins[THREADS], new_origins[THREADS];
+    const auto own = int(threadIdx.x);
+    const Side &old_side = tables.old_side, &new_side = tables.new_side;
+    Scan<int64_t> old_rows = {0, uint32_t(own < call.parts ? old_side.totals[own] : 0)};
+    const uint32_t new_rows = own < call.parts ? new_side.totals[own] : 0;
+    bool wrong = false;
+    const uint32_t begin = part << call.part_shift, end = call.end_of(part);
+    uint32_t first = begin;
+    do {
+        const uint32_t at = first + own;
+        const uint32_t chunk = at < end ? most(call.chunk_at(at), 0) : 0;
+        const uint32_t place = at < end ? least(uint32_t(tables.places[at]), call.count - 1) : 0;
+        const int old_within = at < end ? old_side.within[at] : 0;
+        const int new_within = at < end ? new_side.within[at] : 0;
+        const int from = at < end ? old_side.within[chunk] : 0;
+        const int to = at < end ? new_side.within[place] : 0;
+        wrong |= at < end && call.chunk_at(place) != int(at);
+        if (first == begin) {
+            old_rows = call.parts > 1 ? block_scan(old_rows.total) : old_rows;
+            old_origins[own] = uint32_t(old_rows.before);
+            new_origins[own] = call.parts > 1 ? block_scan(new_rows).before : 0;
+            __syncthreads();
+        }
+        if (at < end) {
+            const uint32_t old_start = old_origins[part] + old_within;
+            const uint32_t new_start = new_origins[part] + new_within;
+            old_side.chunks[at] = {old_start,
+                                   new_origins[place >> call.part_shift] + to - old_start};
+            new_side.chunks[at] = {new_start,
+                                   old_origins[chunk >> call.part_shift] + from - new_start};
+        }
+    } while ((first += THREADS) < end);
+    wrong = __syncthreads_or(wrong || old_rows.total > call.rows);
+    if (own == 0)
+        tables.verdicts[part] = wrong ? -1 : int(old_rows.total);
+}
+
+/* Every other block writes each map. */
+DEVICE void map_rows(const Chunks &call, const Tables &tables) {
+    const int total = tables.verdicts[least(int(threadIdx.x), call.parts - 1)];
+    const bool wrong = __syncthreads_or(total < 0), is_old = blockIdx.x % 2 == 0;
+    if (wrong && threadIdx.x == 0)
         raise_fault(call.fault);
-
-    write_map(call, total, tables.old_starts, call.destination, [&](int chunk) {
-        return tables.new_starts[tables.places[chunk]] - tables.old_starts[chunk];
-    });
-    write_map(call, total, tables.new_starts, call.source, [&](int place) {
-        return tables.old_starts[call.order.get(place)] - tables.new_starts[place];
-    });
+    const Chunk *chunks = is_old ? tables.old_side.chunks : tables.new_side.chunks;
+    int32_t *map = is_old ? call.destination : call.source;
+    search_all(
+        0, call.rows, blockIdx.x / 2, gridDim.x / 2, wrong ? 0 : call.count,
+        [&](int chunk) { return chunks[chunk].start; },
+        [&](int row, int started) {
+            map[row] = wrong ? -1 : row < total ? int(row + chunks[started - 1].shift) : row;
+        });
 }
 
-int64_t table_bytes(const moe_plan_chunks_args &args) {
-    return Tables::COUNT * args.sizes.shape[0] * int64_t(sizeof(int));
+__global__ void __launch_bounds__(THREADS) plan_few_chunks(Chunks call) {
+    call.parts = 1;
+    const Tables tables(reinterpret_cast<int *>(dynamic_shared()), call.count, 1);
+    await_earlier_kernels();
+    sum_part(call, tables, 0);
+    __syncthreads();
+    link_part(call, tables, 0);
+    __syncthreads();
+    map_rows(call, tables);
 }
 
-/* A block's tables lie in shared memory if they fit beside its sums, and else in scratch. */
-bool fits_shared(const moe_plan_chunks_args &args, const gpu_device &device) {
-    return table_bytes(args) + THREADS * int64_t(sizeof(int64_t)) <= device.shared_bytes;
+__global__ void __launch_bounds__(THREADS) plan_chunks_sum(Chunks call) {
+    await_earlier_kernels();
+    sum_part(call, Tables(call.scratch, call.count, call.parts), blockIdx.x);
 }
 
-/* No more blocks than leave each as many rows to map as chunks to read. */
-int64_t block_count(const moe_plan_chunks_args &args, const gpu_device &device) {
-    const int64_t blocks = args.source.shape[0] / most(args.sizes.shape[0], THREADS);
-    return most(least(blocks, device.processors), 1);
+__global__ void __launch_bounds__(THREADS) plan_chunks_link(Chunks call) {
+    await_earlier_kernels();
+    link_part(call, Tables(call.scratch, call.count, call.parts), blockIdx.x);
 }
 
-int64_t accepts(void *device, const moe_op *op) {
-    const auto &args = args_of<moe_plan_chunks_args>(op);
-    return fits_shared(args, device_of(device))
-               ? 0
-               : table_bytes(args) * block_count(args, device_of(device));
+__global__ void __launch_bounds__(THREADS) plan_chunks_map(Chunks call) {
+    await_earlier_kernels();
+    map_rows(call, Tables(call.scratch, call.count, call.parts));
+}
+
+int part_shift_of(int64_t count) {
+    int shift = log2_of(THREADS);
+    while (count > int64_t(count <= FEW_CHUNKS ? 1 : THREADS) << shift)
+        shift++;
+    return shift;
+}
+
+int parts_of(int64_t count) { return int(ceil_div(most(count, 1), 1 << part_shift_of(count))); }
+
+int64_t accepts(void *, const moe_op *op) {
+    const int64_t count = args_of<moe_plan_chunks_args>(op).sizes.shape[0];
+    return parts_of(count) > 1 ? Tables::bytes(count, parts_of(count)) : 0;
 }
 
 moe_status run(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_plan_chunks_args>(op);
-    const bool shared = fits_shared(args, device_of(launch));
+    const int64_t count = args.sizes.shape[0], rows = args.source.shape[0];
+    const int parts = parts_of(count);
     const Chunks call = {ints_of(args.sizes),
                          ints_of(args.order),
                          data_of<int32_t>(args.destination),
                          data_of<int32_t>(args.source),
-                         shared ? nullptr : static_cast<int *>(moe_address(launch->scratch)),
-                         int(args.sizes.shape[0]),
-                         int(args.source.shape[0]),
+                         parts > 1 ? static_cast<int *>(moe_address(launch->scratch)) : nullptr,
+                         int(count),
+                         int(rows),
+                         parts,
+                         part_shift_of(count),
                          device_of(launch).fault};
-    return enqueue(launch, plan_chunks, unsigned(block_count(args, device_of(launch))), THREADS,
-                   shared ? table_bytes(args) : 0, call);
+    /* Blocks that fill tables of their own are fewer, unless they have many rows to map. */
+    constexpr int64_t MANY_ROWS = 1 << 21;
+    const int processors = device_of(launch).processors;
+    const int64_t pairs = parts > 1 || rows > MANY_ROWS ? 2 * processors : most(processors / 2, 1);
+    const auto blocks = unsigned(2 * least(ceil_div(most(rows, 1), THREADS), pairs));
+    if (parts == 1)
+        return enqueue(launch, plan_few_chunks, blocks, THREADS, Tables::bytes(count, 1), call);
+    moe_status status = enqueue(launch, plan_chunks_sum, parts, THREADS, 0, call);
+    if (status == MOE_OK)
+        status = enqueue(launch, plan_chunks_link, parts, THREADS, 0, call);
+    return status == MOE_OK ? enqueue(launch, plan_chunks_map, blocks, THREADS, 0, call) : status;
 }
 
 } // namespace

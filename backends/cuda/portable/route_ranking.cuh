@@ -122,7 +122,7 @@ struct BlockRanking {
     }
 
     DEVICE static void sync() { __syncthreads(); }
-    DEVICE static float sum(float own) { return block_scan<SIEVE_MOST_LANES>(own).total; }
+    DEVICE static float sum(float own) { return block_scan(own).total; }
     DEVICE Denominator total(Denominator own) const { return team.total(own); }
 
     DEVICE uint64_t largest(uint64_t own) const {
@@ -141,7 +141,7 @@ struct BlockRanking {
     }
 
     DEVICE Entry *reserve(int own, bool willing, int &count) const {
-        const Scan<int> scan = block_scan<SIEVE_MOST_LANES>(own);
+        const Scan<int> scan = block_scan(own);
         if (!willing || count + scan.total > room)
             return nullptr;
         Entry *end = candidates + count + scan.before + own;

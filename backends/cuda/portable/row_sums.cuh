@@ -24,12 +24,9 @@ struct RowSums {
     float *out; /* [rows][parts], or null if nobody wants them */
     int parts, lane_shift;
 
-    /* Enough whether or not the rows are in vectors, provided that a batch has 4 elements or more.
-     */
-    static int64_t scratch_bytes(int64_t rows, int64_t columns) {
-        constexpr int64_t LEAST_PART = 4 * TILE_THREADS;
-        const int64_t parts = columns > PATCH_MAX_VECTORS ? ceil_div(columns, LEAST_PART) : 0;
-        return rows * parts * int64_t(sizeof(float));
+    static int64_t scratch_bytes(const Patches &patches) {
+        const int64_t parts = patches.parts.value;
+        return parts > 1 ? patches.rows * parts * int64_t(sizeof(float)) : 0;
     }
 
     static size_t shared_bytes(const Patches &patches) {
@@ -40,13 +37,13 @@ struct RowSums {
     template <class Enqueue>
     static moe_status run(const moe_launch *launch, const Patches &patches, float *sums,
                           Enqueue enqueue_terms) {
-        const bool cut = sums && patches.parts > 1;
+        const bool cut = sums && patches.parts.value > 1;
         float *out = cut ? static_cast<float *>(moe_address(launch->scratch)) : sums;
         const int shift = shift_for(ceil_div(patches.patch_width, TERMS_PER_LANE), 1, WARP);
-        const moe_status status = enqueue_terms(RowSums{out, patches.parts, shift});
+        const moe_status status = enqueue_terms(RowSums{out, int(patches.parts.value), shift});
         if (status != MOE_OK || !cut)
             return status;
-        const Tiling tiling(patches.rows, patches.parts, 1);
+        const Tiling tiling(patches.rows, patches.parts.value, 1);
         return enqueue(launch, add_row_parts, tiling.row_grid(), TILE_THREADS, 0, out, sums,
                        tiling);
     }
@@ -57,7 +54,7 @@ struct RowSums {
         const int lanes = 1 << lane_shift, lane = int(threadIdx.x) & (lanes - 1);
 #pragma unroll 1
         for (int first = warp_id() * WARP >> lane_shift; out && first < patch.rows;
-             first += TILE_THREADS >> lane_shift) {
+             first += int(blockDim.x) >> lane_shift) {
             const int row = first + (lane_id() >> lane_shift);
             const int own = row + (patch.first_row - summed.first_row);
             const int count = own >= 0 && own < summed.rows ? patch.width : 0;

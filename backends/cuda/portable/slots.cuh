@@ -28,16 +28,23 @@ DEVICE Span checked_span(int begin, int end, int limit, uint32_t *fault) {
     return {begin, end};
 }
 
+/* For every thread of the grid, which checks `count` spans that follow each other. */
+DEVICE void check_spans(const int32_t *offsets, int count, int limit, uint32_t *fault) {
+    for (uint32_t at = blockIdx.x * blockDim.x + threadIdx.x; offsets && at < uint32_t(count);
+         at += gridDim.x * blockDim.x)
+        checked_span(offsets[at], offsets[at + 1], limit, fault);
+}
+
 /* row_of_slot, in either form: [T,K], or [S] with slot_offsets. */
 struct SlotMap {
     const int32_t *rows;
     const int32_t *offsets;
     int top_k, count;
 
-    DEVICE Span slots_of(int token, uint32_t *fault) const {
+    DEVICE Span slots_of(int token, uint32_t *fault, int tokens = 1) const {
         if (offsets)
-            return checked_span(offsets[token], offsets[token + 1], count, fault);
-        return {token * top_k, (token + 1) * top_k};
+            return checked_span(offsets[token], offsets[token + tokens], count, fault);
+        return {token * top_k, (token + tokens) * top_k};
     }
 };
 
@@ -63,9 +70,7 @@ struct OwnedRows {
 
     /* For every thread of the grid, which checks the offsets in between as well. */
     DEVICE Span find(uint32_t *fault) const {
-        for (uint32_t expert = blockIdx.x * blockDim.x + threadIdx.x;
-             offsets && expert < uint32_t(experts); expert += gridDim.x * blockDim.x)
-            checked_span(offsets[expert], offsets[expert + 1], rows, fault);
+        check_spans(offsets, experts, rows, fault);
         return bounds(fault);
     }
 };

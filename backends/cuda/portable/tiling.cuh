@@ -46,16 +46,28 @@ struct Held {
         }
     }
 
+    DEVICE void store(T *row, Piece piece) const {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            if (piece.has(i))
+                vectors[i].store(row + piece[i] * N);
+    }
+
     DEVICE float operator[](int element) const { return vectors[element / N][element % N]; }
 
-    /* Vector i of a piece whose elements are value(0), value(1) and so on. */
+    /* Of the elements value(0), value(1) and so on. */
     template <class Value>
-    DEVICE static Vector<T, N> vector_of(int i, Value value) {
-        float values[N];
+    DEVICE static Held of(Value value) {
+        Held held;
 #pragma unroll
-        for (int j = 0; j < N; j++)
-            values[j] = value(i * N + j);
-        return Vector<T, N>::of(values);
+        for (int i = 0; i < COUNT; i++) {
+            float values[N];
+#pragma unroll
+            for (int j = 0; j < N; j++)
+                values[j] = value(i * N + j);
+            held.vectors[i] = Vector<T, N>::of(values);
+        }
+        return held;
     }
 };
 

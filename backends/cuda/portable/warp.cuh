@@ -42,30 +42,38 @@ DEVICE T warp_scan(T value, int lanes = WARP) {
     return value;
 }
 
+/* Each lane has a span, and `turns` warps have the same ones. They take turns at 32 numbers of
+ * each, for which they call body(number). */
+template <class Body>
+DEVICE void share_spans(uint32_t begin, uint32_t end, uint32_t turn, uint32_t turns, Body body) {
+    begin += (turn + lane_id()) % turns * WARP;
+    for (uint32_t left = warp_ballot(begin < end); left; left &= left - 1) {
+        const uint32_t last = shuffle(end, __ffs(left) - 1);
+#pragma unroll 1
+        for (uint32_t at = shuffle(begin, __ffs(left) - 1) + lane_id(); at < last;
+             at += turns * WARP)
+            body(at);
+    }
+}
+
 template <class T>
 struct Scan {
     T before, total;
 };
 
-/* The sums over the earlier threads of a block of up to THREADS, and over all. It is a barrier. */
-template <int THREADS, class T>
+/* The sums over the earlier threads of the block, and over all. It is a barrier. */
+template <class T>
 DEVICE Scan<T> block_scan(T value) {
-    __shared__ __align__(16) T warp_totals[THREADS / WARP];
+    __shared__ T warp_totals[WARP];
     const T within_warp = warp_scan(value);
     __syncthreads();
     if (lane_id() == WARP - 1)
         warp_totals[warp_id()] = within_warp;
-    if (threadIdx.x >= blockDim.x / WARP && threadIdx.x < THREADS / WARP)
-        warp_totals[threadIdx.x] = 0;
     __syncthreads();
-    Scan<T> scan = {within_warp - value, 0};
-#pragma unroll
-    for (int warp = 0; warp < THREADS / WARP; warp++) {
-        const T total = warp_totals[warp];
-        scan.before += warp < warp_id() ? total : 0;
-        scan.total += total;
-    }
-    return scan;
+    const T total = lane_id() < int(blockDim.x / WARP) ? warp_totals[lane_id()] : 0;
+    const T through = warp_scan(total);
+    return {shuffle(through - total, warp_id()) + (within_warp - value),
+            shuffle(through, WARP - 1)};
 }
 
 #endif
