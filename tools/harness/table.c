@@ -103,7 +103,7 @@ const family small_families[] = {
          " {||+add|+add in_place=1}" SLOTS ROWS " {||ragged=1}" ODD_LAYOUT},
     {12, "combine" FLOATS " {T=19 K=33|T=2 K=200} E=200 H={1|5|64|136} {||-weights}"
          " {||+add|+add in_place=1} {||unrouted=30} {|ragged=1}" ODD_LAYOUT},
-    {6, "{gather|combine|combine_wgrad}" FLOATS " T=1100 K={1|2} E=5 H={1|13} {|ragged=1} {|pad=1}"},
+    {6, "{gather|combine|combine_wgrad}" FLOATS " T=1100 K={1|2} E=5 H={3|13} {|ragged=1} {|pad=1}"},
     {14, "combine_wgrad" FLOATS " T={1|19} K={1|3|9} E=9 H={1|5|8|64|136}" SLOTS ROWS
          " {||ragged=1}" ODD_LAYOUT},
     {8, "{gather {|+weights -index -row_of_slot}|combine} +offsets" FLOATS " T=19 K=3 E=5 H={5|136}"

@@ -57,10 +57,9 @@ struct Job {
 template <class T>
 struct Job<T, 1> {
     template <int STRAND, int BATCH>
-    static moe_status run_with(const moe_launch *launch, const moe_combine_args &args,
-                               int batches) {
+    static moe_status run_with(const moe_launch *launch, const moe_combine_args &args) {
         PatchNeeds needs = {1, rows_within_reach(args.out)};
-        needs.most_batches = batches;
+        needs.most_batches = BATCH > 2 ? 2 : 4;
         const Patches patches(args.out.shape[0], ceil_div(args.out.shape[1], STRAND), needs,
                               device_of(launch));
         return enqueue(launch, combine_strands<T, STRAND, BATCH>, patches.grid(), patches.threads,
@@ -70,10 +69,11 @@ struct Job<T, 1> {
 
     /* The instructions bound these, and a load that is not needed takes as many as one that is. */
     static moe_status run(const moe_launch *launch, const moe_combine_args &args) {
-        if (mean_slots(args) > 2)
-            return run_with<4, 4>(launch, args, 1);
-        return args.out.shape[1] > 4 ? run_with<8, 2>(launch, args, 4)
-                                     : run_with<4, 1>(launch, args, 4);
+        constexpr int64_t MANY_SLOTS = 9, NARROW = 16;
+        const int64_t slots = mean_slots(args), columns = args.out.shape[1];
+        if (slots >= MANY_SLOTS || (slots > 2 && columns <= NARROW))
+            return run_with<4, 4>(launch, args);
+        return columns > 4 ? run_with<8, 2>(launch, args) : run_with<4, 1>(launch, args);
     }
 };
 

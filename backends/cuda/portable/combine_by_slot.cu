@@ -176,7 +176,7 @@ int64_t accepts(void *, const moe_op *op) {
                   slots = ragged * mean_slots(args);
     const bool narrow = has_vectors(args) ? bytes <= NARROW_BYTES : 2 * columns <= slots;
     const bool few =
-        args.out.shape[0] * bytes < (has_vectors(args) ? ragged * FEW_VECTOR_BYTES : FEW_BYTES);
+        args.out.shape[0] * bytes < ragged * (has_vectors(args) ? FEW_VECTOR_BYTES : FEW_BYTES);
     return slots > FEW_SLOTS && (narrow || few) ? 0 : MOE_DECLINE;
 }
 

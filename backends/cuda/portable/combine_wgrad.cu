@@ -124,31 +124,32 @@ DEVICE void multiply(const Factors<T> *factors, const Spot (&spots)[SPOTS<N>], P
     }
 }
 
-/* A slot that no token owns has no row. */
+/* A slot that no token owns has no row. Ragged tokens pass through `found`. */
 template <class T>
-DEVICE void look_up(const Dots<T> &call, const Patch &patch, Factors<T> *factors) {
-    const uint32_t begin = patch.first_row, end = begin + patch.rows;
-    const auto set = [&](uint32_t slot, int entry, uint32_t token) {
-        const int row =
-            token < uint32_t(call.tokens) ? checked_index(entry, call.rows, call.fault) : -1;
-        factors[slot - begin] = {row < 0 ? nullptr : call.src[row], call.dout[token]};
-    };
-    if (call.map.offsets) {
-        search_all(
-            begin, end, 0, 1, call.tokens + 1,
-            [&](int token) { return uint32_t(call.map.offsets[token]); },
-            [&](uint32_t slot, int started) { set(slot, call.map.rows[slot], started - 1); });
-        return;
-    }
+DEVICE void look_up(const Dots<T> &call, const Patch &patch, Factors<T> *factors, int *found) {
     constexpr int EACH = MAX_PATCH_SLOTS / TILE_THREADS;
+    const uint32_t begin = patch.first_row, slots = patch.rows;
     int entries[EACH];
 #pragma unroll
     for (int i = 0; i < EACH; i++)
-        entries[i] = call.map.rows[least(begin + threadIdx.x + i * TILE_THREADS, end - 1)];
+        entries[i] = call.map.rows[begin + least(threadIdx.x + i * TILE_THREADS, slots - 1)];
+    if (call.map.offsets) {
+        search_all(
+            begin, begin + slots, 0, 1, call.tokens + 1,
+            [&](int token) { return uint32_t(call.map.offsets[token]); },
+            [&](uint32_t slot, int started) { found[slot - begin] = started - 1; });
+        __syncthreads();
+    }
 #pragma unroll
-    for (int i = 0; i < EACH; i++)
-        if (const uint32_t slot = begin + threadIdx.x + i * TILE_THREADS; slot < end)
-            set(slot, entries[i], call.top_k.quotient(slot));
+    for (int i = 0; i < EACH; i++) {
+        const uint32_t at = threadIdx.x + i * TILE_THREADS;
+        if (at >= slots)
+            break;
+        const uint32_t token = call.map.offsets ? found[at] : call.top_k.quotient(begin + at);
+        const int entry = token < uint32_t(call.tokens) ? entries[i] : -1;
+        const int row = checked_index(entry, call.rows, call.fault);
+        factors[at] = {row < 0 ? nullptr : call.src[row], call.dout[token]};
+    }
 }
 
 template <class T, int N>
@@ -158,7 +159,7 @@ __global__ void __launch_bounds__(TILE_THREADS, (N > 1 ? 6 : 4))
     auto *terms = reinterpret_cast<float *>(factors + patches.patch_rows);
     await_earlier_kernels();
     patches.for_each([&](Patch patch) {
-        look_up(call, patch, factors);
+        look_up(call, patch, factors, reinterpret_cast<int *>(terms));
         __syncthreads();
         const Piece part = {uint32_t(patch.first_column), uint32_t(patches.width),
                             uint32_t(call.vectors)};

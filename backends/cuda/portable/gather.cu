@@ -228,6 +228,35 @@ __global__ void __launch_bounds__(FILLING_THREADS, 1)
     });
 }
 
+/* Rows of so few elements, such as weights, are not worth a patch: each looks its row up. */
+constexpr int FEW_ELEMENTS = 3;
+template <class T>
+__global__ void __launch_bounds__(TILE_THREADS) gather_elements(Gather call, Divisor columns) {
+    await_earlier_kernels();
+    call.count_rows();
+    const auto at = [](int i) { return (blockIdx.x * COUNT + i) * TILE_THREADS + threadIdx.x; };
+    const auto row = [&](int i) { return int(columns.quotient(at(i))); };
+    const auto column = [&](int i) { return at(i) - row(i) * columns.value; };
+    int entries[COUNT];
+    Source sources[COUNT];
+    Vector<T, 1> elements[COUNT] = {};
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        entries[i] = row(i) < call.rows ? call.entry_of(row(i)) : -1;
+#pragma unroll
+    for (int i = 0; i < COUNT && row(i) < call.rows; i++) {
+        sources[i] = call.source_of(row(i), entries[i]);
+        if (sources[i].token >= 0)
+            elements[i].element =
+                reinterpret_cast<const T *>(call.src[sources[i].token])[column(i)];
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT && row(i) < call.rows; i++) {
+        const auto element = call.weights ? weighted(elements[i], sources[i].weight) : elements[i];
+        element.store(reinterpret_cast<T *>(call.out[row(i)]) + column(i));
+    }
+}
+
 template <class Form>
 moe_status run_in(const moe_launch *launch, const moe_gather_args &args) {
     Gather call = gather_of(args, device_of(launch));
@@ -246,6 +275,11 @@ moe_status run_in(const moe_launch *launch, const moe_gather_args &args) {
 
 template <class T>
 moe_status run_unaligned(const moe_launch *launch, const moe_gather_args &args) {
+    const int64_t columns = row_bytes(args) / int64_t(sizeof(T)),
+                  count = args.out.shape[0] * columns;
+    if (columns > 0 && columns <= FEW_ELEMENTS && count <= INT32_MAX)
+        return enqueue(launch, gather_elements<T>, unsigned(ceil_div(count, COUNT * TILE_THREADS)),
+                       TILE_THREADS, 0, gather_of(args, device_of(launch)), Divisor(columns));
     return row_bytes(args) >= Shifted<T>::MIN_ROW_BYTES ? run_in<Shifted<T>>(launch, args)
                                                         : run_in<Staged<T>>(launch, args);
 }

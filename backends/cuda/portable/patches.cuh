@@ -106,7 +106,12 @@ struct Patches {
         const int64_t reads =
             least(wanted_reads(row_count * vectors * needs.depth, step, device), largest);
         const int64_t size = most(reads / needs.depth, 2);
-        if (vectors <= (needs.sums_rows ? largest : size)) {
+        /* A cut takes sums a second launch, which is sooner than several batches only if blocks
+         * are few. */
+        const int64_t uncut = !needs.sums_rows                ? size
+                              : row_count < device.processors ? step
+                                                              : largest;
+        if (vectors <= uncut) {
             patch_width = most(width, 1);
             patch_rows = int(least(most(size / patch_width, 1), needs.max_rows));
         } else {

@@ -5,6 +5,7 @@
 
 namespace {
 
+/* With more than USUAL_STEPS it has too many registers for all the clusters to run at once. */
 template <int STEPS>
 __global__ void __launch_bounds__(MOST_PLAN_THREADS) plan_count(Plan plan) {
     join_cluster(plan);
@@ -132,8 +133,8 @@ struct Job {
                            plan.inbox_offset + plan.inbox_bytes(), plan);
         }
         plan.table = static_cast<int32_t *>(moe_address(launch->scratch));
-        moe_status status =
-            enqueue(launch, plan_count<STEPS>, grid, threads, plan.inbox_bytes(), plan);
+        moe_status status = enqueue(launch, plan_count<least(STEPS, USUAL_STEPS)>, grid, threads,
+                                    plan.inbox_bytes(), plan);
         if (status == MOE_OK && plan.summed)
             status = enqueue(launch, plan_sum, ceil_div(experts, SUMMED_COLUMNS), MOST_PLAN_THREADS,
                              0, plan, blocks);

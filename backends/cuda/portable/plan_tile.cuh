@@ -139,7 +139,6 @@ struct Sorter {
     const Pass &pass;
     Run run; /* from the tile on */
     Items<STEPS> items;
-    uint32_t places[STEPS];
     int count;       /* thread k: the tile's items with key k */
     Scan<int> start; /* thread k: their first place; and the places in all */
 
@@ -158,6 +157,10 @@ struct Sorter {
     }
 
   private:
+    /* Registers are short, so a key comes to have the item's rank in its warp below it. */
+    static constexpr int RANK_BITS = 16, RANKS = 1 << RANK_BITS;
+    DEVICE int key_of(int step) const { return items.keys[step] >> RANK_BITS; }
+
     DEVICE static uint2 *sorted() { return reinterpret_cast<uint2 *>(dynamic_shared()); }
     DEVICE static uint32_t *memory(int key) {
         return reinterpret_cast<uint32_t *>(dynamic_shared() + tile_bytes(STEPS, blockDim.x, 0)) +
@@ -181,8 +184,9 @@ struct Sorter {
         sync_warp();
 #pragma unroll
         for (int i = 0; i < STEPS; i++) {
-            items.keys[i] = items.keys[i] < 0 ? ~lane_id() : items.keys[i];
-            places[i] = lane.warp_has(i) ? count_step(counter(items.keys[i])) : 0;
+            const int key = items.keys[i] < 0 ? ~lane_id() : items.keys[i];
+            const uint32_t rank = lane.warp_has(i) ? count_step(counter(key)) : 0;
+            items.keys[i] = key * RANKS + int(rank % RANKS);
         }
         __syncthreads();
         sum_warps(int(threadIdx.x) < pass.keys() ? lane.warps : 0);
@@ -221,16 +225,16 @@ struct Sorter {
         const Lane lane = own_lane();
 #pragma unroll
         for (int first = 0; first < STEPS && lane.warp_has(first); first += BATCH) {
-            uint32_t rows[STEPS];
+            uint32_t places[STEPS], rows[STEPS];
 #pragma unroll
             for (int i = first; i < first + BATCH; i++) {
-                places[i] += counter(items.keys[i]);
-                rows[i] = places[i] + shift(items.keys[i]);
+                places[i] = counter(key_of(i)) + uint32_t(items.keys[i]) % RANKS;
+                rows[i] = places[i] + shift(key_of(i));
             }
 #pragma unroll
             for (int i = first; i < first + BATCH; i++) {
-                rows[i] = pass.assign(lane.has(i), items.words[i], items.keys[i], rows[i]);
-                if (items.keys[i] >= 0)
+                rows[i] = pass.assign(lane.has(i), items.words[i], key_of(i), rows[i]);
+                if (key_of(i) >= 0)
                     sorted()[places[i]] = make_uint2(rows[i], items.words[i]);
             }
         }
