@@ -44,7 +44,6 @@ inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
     return uint32_t((uint64_t(high) << 32 | low) >> shift % 32);
 }
 inline int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
-inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint32_t(uint64_t(a) * b >> 32); }
 
 inline void __syncthreads() { standin::sync_block(); }
 

@@ -72,7 +72,7 @@ bool merging_is_sooner(const RouteCall &call, const SieveLayout &layout, const g
         return router.experts <= LONGEST_ROW &&
                (top_k > SIEVE_SLOTS * WARP || router.routing.groups > WARP);
     /* The keys of a lane up to which they do not. Merging costs more with more slots. */
-    const int few = top_k > MOST_KEPT || router.drops_groups() ? 7 : 12;
+    const int few = top_k > MOST_KEPT / 2 || router.drops_groups() ? 7 : 12;
     return router.experts <= few * lanes &&
            int64_t(call.tokens) * lanes > device.processors * FULL_THREADS;
 }
@@ -84,7 +84,7 @@ int64_t accepts_by_sieve(void *handle, const moe_op *op) {
     const RouteCall call = route_call_of(args, device);
     const SieveLayout layout = SieveLayout::best(args, call.router, device);
     if (merging_is_sooner(call, layout, device) &&
-        MergeLayout(args, call.router, device).fits(call, device))
+        MergeLayout::of(args, call.router, device).fits(call, device))
         return MOE_DECLINE;
     const bool fits =
         layout.fits(call.router) &&

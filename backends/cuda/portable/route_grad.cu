@@ -1,6 +1,7 @@
-/* The gradient of route. A block builds a tile of dlogits in shared memory. A team of its threads
- * takes one token at a time: it fills the row as if no expert had been chosen, and then adds to the
- * entries of those that were. */
+/* The gradient of route. A block builds a tile of dlogits in shared memory, with a team of its
+ * threads for each token. The team fills the row as if no expert had been chosen, and then adds to
+ * the entries of those that were. Each slot marks its entry, so only ids that do repeat are
+ * searched for. */
 #include <initializer_list>
 
 #include "kernels.h"
@@ -248,11 +249,9 @@ __global__ void __launch_bounds__(MOST_LANES)
     await_earlier_kernels();
     const int token = first_token + int(blockIdx.x >> layout.part_shift) * layout.tile.rows;
     const int part = int(blockIdx.x & ((1 << layout.part_shift) - 1));
-    Gradient<SOURCE>{call,
-                     layout,
-                     {layout.tile, call.dlogits, token,
-                      least(part * layout.tile.width, call.experts), call.tokens, call.experts}}
-        .run();
+    const int column = least(part * layout.tile.width, call.experts);
+    const LogitTile tile(layout.tile, call.dlogits, token, column, call.tokens, call.experts);
+    Gradient<SOURCE>{call, layout, tile}.run();
 }
 
 GradLayout layout_of(const moe_route_grad_args &args, bool softmax, const gpu_device &device) {

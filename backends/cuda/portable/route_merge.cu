@@ -86,16 +86,29 @@ struct Merge {
             worths[group] = key.worth(router.routing);
         }
         sync_warp();
+        Candidate last_kept = {UNKNOWN_KEY, -1};
 #pragma unroll 1
-        for (int group = lane; group < groups; group += lanes) {
-            int better = 0;
+        for (int kept = 0; kept < router.routing.keep_groups; kept++) {
+            Candidate best = {NO_KEY, 0};
 #pragma unroll 4
-            for (int other = 0; other < groups; other++)
-                better += worths[other] > worths[group] - (other < group);
-#pragma unroll 4
-            for (int i = 0; i < size && better >= router.routing.keep_groups; i++)
-                cells[group * size + (i ^ twist)] = __uint_as_float(NO_KEY);
+            for (int group = lane; group < groups; group += lanes)
+                if (const Candidate next = {worths[group], group};
+                    next.key > best.key && last_kept.ranks_above(next))
+                    best = next;
+#pragma unroll 1
+            for (int step = 1; step < lanes; step *= 2)
+                if (const Candidate other = {shuffle_xor(best.key, step),
+                                             shuffle_xor(best.id, step)};
+                    other.ranks_above(best))
+                    best = other;
+            last_kept = best;
         }
+#pragma unroll 1
+        for (int group = lane; group < groups; group += lanes)
+            if (last_kept.ranks_above({worths[group], group}))
+#pragma unroll 4
+                for (int i = 0; i < size; i++)
+                    cells[group * size + (i ^ twist)] = __uint_as_float(NO_KEY);
         sync_warp();
     }
 
@@ -117,17 +130,17 @@ struct Merge {
                        (uint32_t(~batch.start(i / RUN) - i % RUN) & layout.id_mask);
     }
 
-    /* Sorts by insertion each stretch of like words that starts among the first K of `count`.
-     * The lane that finds one running to the end, where it may lack some, returns its start. Others
-     * return K. */
-    DEVICE int settle_near_ties(uint32_t *list, int count) const {
+    /* Sorts by insertion each stretch of like words that starts at one of the lane's places that
+     * are `near` the next. Returns the start of one that runs to the end, where it may lack some,
+     * or K. */
+    DEVICE int settle_near_ties(uint32_t *list, int count, uint32_t near) const {
         const auto key = [&](uint32_t word) { return key_in(cells[id_of(word)]); };
         int open = top_k;
 #pragma unroll 1
-        for (int first = 0; first < top_k; first += lanes) {
-            const int start = first + lane;
+        for (; warp_ballot(near); near &= near - 1) {
+            const int start = lane * N + __ffs(near) - 1;
             int end = start + 1;
-            while (start < top_k && end < count && alike(list[start], list[end]))
+            while (near && end < count && alike(list[start], list[end]))
                 end++;
             const bool heads =
                 end > start + 1 && (start == 0 || !alike(list[start - 1], list[start]));
@@ -165,7 +178,7 @@ struct Merge {
 
     /* Puts right the leaders of teams where some are `near` each other, or where a key that is not
      * finite has left them `lost`. */
-    DEVICE void make_sure(Leaders<N> &leaders, bool near, bool lost) const {
+    DEVICE void make_sure(Leaders<N> &leaders, uint32_t near, bool lost) const {
         const int length = N * keepers + 1;
         uint32_t *list = warp_memory() + team * length;
 #pragma unroll
@@ -173,13 +186,9 @@ struct Merge {
             list[lane * N + i] = leaders.words[i];
         if (lane == 0)
             list[length - 1] = leaders.dropped;
-        const auto in_team = [&](bool condition) {
-            return warp_ballot(condition) >> (lane_id() - lane) << (WARP - lanes) != 0;
-        };
-        near = in_team(near);
-        lost = in_team(lost);
+        lost = warp_ballot(lost) >> (lane_id() - lane) << (WARP - lanes);
         sync_warp();
-        const int open = settle_near_ties(list, near && !lost ? length : 0);
+        const int open = settle_near_ties(list, length, lost ? 0 : near);
         const int start = lost && lane == 0 ? 0 : open;
 #pragma unroll 1
         for (uint32_t left = warp_ballot(start < top_k); left; left &= left - 1) {
@@ -200,7 +209,8 @@ struct Merge {
             layout.in_runs ? make_words<LOGIT_RUN>(chunk, words) : make_words<1>(chunk, words);
         });
         const uint32_t(&words)[N] = leaders.words;
-        bool near = false, lost = slots > 0 && words[0] >= INFINITY_KEY;
+        uint32_t near = 0;
+        bool lost = slots > 0 && words[0] >= INFINITY_KEY;
         if (!layout.exact) {
 #pragma unroll 1
             for (int step = 1; step < lanes; step *= 2)
@@ -208,8 +218,10 @@ struct Merge {
             const uint32_t next = keepers > 1 ? shuffle(words[0], lane_id() + 1) : 0;
             const uint32_t after = lane + 1 < keepers ? next : leaders.dropped;
             for_each_place([&](int i) {
-                near |= i < slots && alike(words[i], i + 1 < N ? words[(i + 1) % N] : after);
+                if (alike(words[i], i + 1 < N ? words[(i + 1) % N] : after))
+                    near |= 1u << i;
             });
+            near &= (1u << least(most(slots, 0), N)) - 1;
         }
         for_each_place([&](int i) { lost |= i < slots && words[i] <= MINUS_INFINITY_KEY; });
         if (warp_ballot(near || lost))
@@ -310,7 +322,7 @@ auto kernel_for(const MergeLayout &layout) {
 int64_t accepts(void *device, const moe_op *op) {
     const auto &args = args_of<moe_route_args>(op);
     const RouteCall call = route_call_of(args, device_of(device));
-    return MergeLayout(args, call.router, device_of(device)).fits(call, device_of(device))
+    return MergeLayout::of(args, call.router, device_of(device)).fits(call, device_of(device))
                ? 0
                : MOE_DECLINE;
 }
@@ -318,7 +330,7 @@ int64_t accepts(void *device, const moe_op *op) {
 moe_status run(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_route_args>(op);
     const RouteCall call = route_call_of(args, device_of(launch));
-    const MergeLayout layout(args, call.router, device_of(launch));
+    const MergeLayout layout = MergeLayout::of(args, call.router, device_of(launch));
     return enqueue(launch, kernel_for(layout),
                    unsigned(ceil_div(int64_t(call.tokens), layout.tile.rows)), layout.threads(),
                    layout.bytes(), call, data_of<int32_t>(args.slot_numbers), layout);

@@ -70,15 +70,14 @@ struct WarpRanking {
         return own;
     }
 
-    /* Makes room for each lane's `own` more candidates after the `count` that there are, and
-     * returns the end of the lane's. Returns null, and leaves the count, if any team lacks room or
-     * is not `willing`. */
-    DEVICE Entry *reserve(int own, bool willing, int &count) const {
-        const int end = count + warp_scan(own, lanes);
+    /* Makes room for each lane's `own` more candidates, up to `end`, after the `count` that there
+     * are. Fails, and leaves the count, if any team lacks room or is not `willing`. */
+    DEVICE bool reserve(int own, bool willing, int &count, int &end) const {
+        end = count + warp_scan(own, lanes);
         if (warp_ballot(!willing || end > ROOM * lanes))
-            return nullptr;
+            return false;
         count = shuffle(end, first_lane() + lanes - 1);
-        return candidates + end;
+        return true;
     }
 
     /* Puts the best K of `count` candidates into `best`, in order. */
@@ -140,13 +139,13 @@ struct BlockRanking {
         return own;
     }
 
-    DEVICE Entry *reserve(int own, bool willing, int &count) const {
+    DEVICE bool reserve(int own, bool willing, int &count, int &end) const {
         const Scan<int> scan = block_scan(own);
         if (!willing || count + scan.total > room)
-            return nullptr;
-        Entry *end = candidates + count + scan.before + own;
+            return false;
+        end = count + scan.before + own;
         count += scan.total;
-        return end;
+        return true;
     }
 
     /* Lanes that would be idle share a candidate. */

@@ -11,16 +11,16 @@
 #include "route_sort.cuh"
 
 /* A bitonic sort, largest first, over each aligned run of `lanes` lanes that are sorted already. */
-template <int HALF = 1>
-DEVICE void sort_across(float (&four)[SIEVE_OFFERS], int lanes) {
+template <int HALF = 1, int N>
+DEVICE void sort_across(float (&values)[N], int lanes) {
     if constexpr (HALF < WARP)
         if (HALF < lanes) {
-            exchange_across<SIEVE_OFFERS - 1>(four, 2 * HALF - 1, HALF);
+            exchange_across<N - 1>(values, 2 * HALF - 1, HALF);
 #pragma unroll
             for (int step = HALF / 2; step > 0; step /= 2)
-                exchange_across<0>(four, step, step);
-            sort_bitonic(four);
-            sort_across<2 * HALF>(four, lanes);
+                exchange_across<0>(values, step, step);
+            sort_bitonic(values);
+            sort_across<2 * HALF>(values, lanes);
         }
 }
 
@@ -36,9 +36,8 @@ template <int HELD, bool PLAIN, bool TURNS = false, class Ranking = WarpRanking>
 class Sieve {
   public:
     /* The threads that a processor has the registers for. */
-    static constexpr bool LIGHT =
-        HELD <= (PLAIN ? SIEVE_HELD : SIEVE_FEW_HELD) && TURNS == Ranking::WIDE;
-    static constexpr int THREADS = LIGHT ? FILLING_THREADS : 768;
+    static constexpr int THREADS =
+        HELD <= (PLAIN ? SIEVE_HELD : SIEVE_FEW_HELD) ? FILLING_THREADS : 768;
 
     DEVICE Sieve(const RouteCall &route, SieveLayout given, Ranking lists, int own_token)
         : call(route), layout(given), ranking(lists), token(own_token) {
@@ -68,14 +67,17 @@ class Sieve {
         for_each_slot([&](int i, int k) {
             if (!exists || k >= top_k)
                 return;
+            const uint32_t slot = token * top_k + k;
             if (!replays())
-                call.ids.set(token * top_k + k, slots[i].id);
-            call.weights[token * top_k + k] = slots[i].id < 0 ? 0.0f : slots[i].weight * factor;
+                call.ids.set(slot, slots[i].id);
+            call.weights[slot] = slots[i].id < 0 ? 0.0f : slots[i].weight * factor;
         });
     }
 
   private:
     static constexpr bool WIDE = Ranking::WIDE;
+    /* Addresses cost no registers if this is known. */
+    static constexpr bool WHOLE_WARP = TURNS && !WIDE;
     /* One for each value that a lane holds. */
     using Bits = std::conditional_t<(HELD > 32), uint64_t, uint32_t>;
 
@@ -84,7 +86,7 @@ class Sieve {
     const Ranking ranking;
     const int token;
     const Router &router = call.router;
-    const int top_k = ranking.top_k, lanes = ranking.lanes, lane = ranking.lane;
+    const int top_k = ranking.top_k, lanes = WHOLE_WARP ? WARP : ranking.lanes, lane = ranking.lane;
     LogitBatch experts; /* the lane's, in this turn */
     Scores scores = {router.routing.score, -FLT_MAX, 1.0f};
 
@@ -94,6 +96,8 @@ class Sieve {
     DEVICE int id_at(uint32_t i) const { return experts.start(i / LOGIT_RUN) + i % LOGIT_RUN; }
 
     DEVICE int step_shift() const {
+        if (WHOLE_WARP)
+            return log2_of(LOGIT_RUN * WARP);
         return log2_of(LOGIT_RUN) + layout.group_shift + (WIDE ? layout.team.block_shift : 0);
     }
 
@@ -112,12 +116,16 @@ class Sieve {
             get_runs<LOGIT_RUN>(row, experts, absent, values);
         } else {
             const int present = count_present();
-            const T *run = row + experts.first;
 #pragma unroll
-            for (int i = 0; i < HELD; i += LOGIT_RUN, run += experts.step)
+            for (int i = 0; i < HELD; i += LOGIT_RUN) {
+                /* If every load had a condition, each would work out the address again. */
+                const T *run = row + least(experts.start(i / LOGIT_RUN), experts.end - 1);
+                const float first = to_float(run[0]);
+                values[i] = i < present ? first : absent;
 #pragma unroll
-                for (int j = 0; j < LOGIT_RUN; j++)
+                for (int j = 1; j < LOGIT_RUN; j++)
                     values[i + j] = to_float(i + j < present ? run[j] : from_float<T>(absent));
+            }
         }
     }
 
@@ -143,10 +151,16 @@ class Sieve {
 
     DEVICE bool is_kept(const float (&keys)[HELD], int present) const {
         float first = NAN, second = NAN; /* which rank last, as they should */
+        if (router.routing.group_score == MOE_GROUP_MAX) {
 #pragma unroll
-        for (float key : keys) {
-            second = fmaxf(second, min_or_nan(first, key));
-            first = fmaxf(first, key);
+            for (float key : keys)
+                first = fmaxf(first, key);
+        } else {
+#pragma unroll
+            for (float key : keys) {
+                second = fmaxf(second, min_or_nan(first, key));
+                first = fmaxf(first, key);
+            }
         }
         GroupKey own = {present > 0 ? key_of(first) : NO_KEY,
                         present > 1 ? key_of(second) : NO_KEY};
@@ -176,7 +190,8 @@ class Sieve {
     DEVICE float last_of_best() const { return value_of(ranking.best[top_k - 1].key()); }
 
     /* The K-th largest of the offers. A block ranks only a few of each lane's, or one for several
-     * lanes. A warp sorts them all, which leaves the largest in its first lane. */
+     * lanes. A warp sorts them all, or each lane's largest if those are plenty, which leaves the
+     * very largest in the team's first lane. */
     DEVICE float find_threshold(float (&offers)[SIEVE_OFFERS]) const {
         if constexpr (WIDE) {
             const int more = layout.offer_shift - layout.team.lane_shift, fold = most(-more, 0);
@@ -189,6 +204,12 @@ class Sieve {
             ranking.rank(1 << layout.offer_shift);
             return last_of_best();
         } else {
+            if (HELD > SIEVE_FEW_HELD && ranks_logits() && 2 * top_k <= lanes) {
+                float largest[1] = {offers[0]};
+                sort_across(largest, lanes);
+                offers[0] = largest[0];
+                return shuffle(largest[0], ranking.first_lane() + top_k - 1);
+            }
             sort_across(offers, lanes);
             const uint32_t last = top_k - 1;
             const float even = last & 2 ? offers[2] : offers[0],
@@ -229,10 +250,11 @@ class Sieve {
 
     /* Adds the experts of the bits to the `count` candidates, unless some token has no room. */
     DEVICE bool enlist(Bits bits, bool valid, int &count) const {
-        Entry *next = ranking.reserve(
-            __popc(uint32_t(bits)) + __popc(uint32_t(uint64_t(bits) >> 32)), valid, count);
-        if (!next)
+        const int own = __popc(uint32_t(bits)) + __popc(uint32_t(uint64_t(bits) >> 32));
+        int end;
+        if (!ranking.reserve(own, valid, count, end))
             return false;
+        Entry *next = ranking.candidates + end;
 #pragma unroll
         for (int first = 0; first < HELD; first += 32)
 #pragma unroll 1
@@ -356,9 +378,11 @@ class Sieve {
     template <class Visit>
     DEVICE void for_each_slot(Visit visit) const {
 #pragma unroll
-        for (int i = 0; i < SIEVE_SLOTS; i++)
-            if (i == 0 || i * lanes < top_k)
-                visit(i, lane + i * lanes);
+        for (int i = 0; i < SIEVE_SLOTS; i++) {
+            if (i > 0 && i * lanes >= top_k)
+                break;
+            visit(i, lane + i * lanes);
+        }
     }
 
     /* With their logits for weights. */

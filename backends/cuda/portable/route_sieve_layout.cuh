@@ -73,8 +73,8 @@ struct SieveLayout {
             team_shift(tokens << (groups + shift), ceil_div(needed, 1 << shift),
                        least(ceil_div(at_once, 1 << shift), blocks), processors * IN_CLUSTER);
         SieveLayout wide = of({groups + shift, block_shift}, shift, warp.aligned, router);
-        /* Twice K from the groups that are kept give about 1.4 K candidates. */
-        const int64_t offers = (int64_t(2) * routing.top_k << groups) / routing.keep_groups;
+        /* At least 1.5 K from the groups that are kept give at most about 1.65 K candidates. */
+        const int64_t offers = (int64_t(3) * routing.top_k << groups) / (2 * routing.keep_groups);
         wide.offer_shift =
             shift_for(offers, WARP, SIEVE_OFFERS * least(wide.team.lanes(), SIEVE_MOST_LANES));
         wide.room = most(1 << wide.offer_shift, 4 * routing.top_k + WARP);

@@ -5,21 +5,15 @@
 #ifndef MOE_PORTABLE_ROUTE_TILE_CUH
 #define MOE_PORTABLE_ROUTE_TILE_CUH
 
+#include "divisor.cuh"
 #include "scores.cuh"
-
-/* Division of numbers below 2^16 by one up to 2^16. */
-struct SmallDivisor {
-    uint32_t inverse; /* 0 makes every quotient 0 */
-
-    static SmallDivisor of(int divisor) { return {UINT32_MAX / uint32_t(most(divisor, 1))}; }
-    DEVICE uint32_t quotient(uint32_t number) const { return __umulhi(inverse, number + 1); }
-};
 
 /* That of every tile but the last. */
 struct TileShape {
     int rows, width, pitch;
     bool flat; /* if not, every row starts a run */
-    SmallDivisor by_width, by_runs, by_rest;
+    /* By the elements of a row, by its whole runs, by the elements after those; and by too much. */
+    Divisor by_width, by_runs, by_rest, to_zero;
 
     /* For this matrix. Other matrices move more slowly where they are aligned otherwise. Rows that
      * `lanes` lanes each will walk are spread over the banks. */
@@ -31,9 +25,10 @@ struct TileShape {
                 width,
                 flat ? width : spread * LOGIT_RUN,
                 flat,
-                SmallDivisor::of(width),
-                SmallDivisor::of(width / LOGIT_RUN),
-                SmallDivisor::of(int(matrix.shape[1] % LOGIT_RUN))};
+                Divisor(width),
+                Divisor(width / LOGIT_RUN),
+                Divisor(matrix.shape[1] % LOGIT_RUN),
+                Divisor(INT32_MAX)};
     }
 
     /* Offsets within a tile have 32 bits. */
@@ -128,7 +123,7 @@ class LogitTile {
     struct Lines {
         uint32_t count, stride, pitch;
         Stretch cut;
-        SmallDivisor by_runs, by_singles;
+        Divisor by_runs, by_singles;
 
         template <int RUN>
         DEVICE uint32_t pieces() const {
@@ -157,13 +152,13 @@ class LogitTile {
         const auto stride = uint32_t(matrix.stride), pitch = uint32_t(shape.pitch);
         if (skew_in(matrix) == skew) {
             if (rows == 1 || (stride == width && pitch == width))
-                return {1, 0, 0, {skew, rows * width}, {0}, {0}};
+                return {1, 0, 0, {skew, rows * width}, shape.to_zero, shape.to_zero};
             if (!shape.flat && stride % LOGIT_RUN == 0)
                 return {rows, stride, pitch, {0, width}, shape.by_runs, shape.by_rest};
         }
         Stretch singles(0, 0);
         singles.singles = width;
-        return {rows, stride, pitch, singles, {0}, shape.by_width};
+        return {rows, stride, pitch, singles, shape.to_zero, shape.by_width};
     }
 
     template <int RUN, bool ADDS, class T>

@@ -136,13 +136,15 @@ struct Scores {
     }
 
     /* Turns logits into score + bias. The max changes no score: it keeps a fused multiply-add from
-     * skipping the score's rounding. */
+     * skipping the rounding of softmax's product. */
     template <int N>
     DEVICE void to_keys(float (&values)[N], const float (&bias)[N]) const {
         with_known_kind([&](Scores known) {
 #pragma unroll
-            for (int i = 0; i < N; i++)
-                values[i] = max_or_nan(known.for_key(values[i]), 0.0f) + bias[i];
+            for (int i = 0; i < N; i++) {
+                const float score = known.for_key(values[i]);
+                values[i] = (known.kind == MOE_SOFTMAX ? max_or_nan(score, 0.0f) : score) + bias[i];
+            }
         });
     }
 };
