@@ -20,8 +20,9 @@ class Leaders {
     DEVICE Leaders(int together, bool keeps_dropped)
         : keepers(N == MOST_KEPT ? together : 1), tracks(keeps_dropped) {}
 
-    /* Takes in `chunks` times N words from each lane, which fill(chunk, words) supplies. Then each
-     * aligned run of `lanes` lanes takes in the leaders of all its keepers. */
+    /* Takes in `chunks` times N words from each lane, which fill(chunk, words) supplies. It returns
+     * how many of the first lanes have any that count. Then each aligned run of `lanes` lanes takes
+     * in the leaders of all its keepers. */
     template <class Fill>
     DEVICE void take(int chunks, int lanes, Fill fill) {
         int apart = keepers;
@@ -30,8 +31,7 @@ class Leaders {
             uint32_t others[N];
             int partner = keepers - 1;
             if (chunk < chunks) {
-                fill(chunk, others);
-                sort(others);
+                sort(others, fill(chunk, others));
             } else {
                 copy(others, words);
                 partner += apart;
@@ -62,10 +62,10 @@ class Leaders {
         sort_bitonic(own);
     }
 
-    DEVICE void sort(uint32_t (&own)[N]) const {
+    DEVICE void sort(uint32_t (&own)[N], int busy) const {
         sort_network(own);
 #pragma unroll 1
-        for (int half = 1; half < keepers; half *= 2) {
+        for (int half = 1; half < keepers && half < busy; half *= 2) {
             exchange_across<N - 1>(own, 2 * half - 1, half);
             sort_bitonic_across(own, half >> 1);
         }

@@ -112,10 +112,12 @@ struct Merge {
         sync_warp();
     }
 
-    /* Those of absent experts are no more than -inf's. Those of NaN may be anything not finite. */
+    /* Those of absent experts are no more than -inf's. Those of NaN may be anything not finite.
+     * Lanes take runs in turn, unless the chunk is short enough to leave keepers idle. */
     template <int RUN>
-    DEVICE void make_words(int chunk, uint32_t (&words)[N]) const {
-        const LogitBatch batch = {(chunk * N * lanes + lane * RUN), lanes * RUN, experts};
+    DEVICE void make_words(int first, bool is_short, uint32_t (&words)[N]) const {
+        const LogitBatch batch = {first + lane * (is_short ? N : RUN), is_short ? RUN : lanes * RUN,
+                                  experts};
         float values[N];
         get_runs<RUN>(cells, batch, router.ranks_logits() ? -INFINITY : __uint_as_float(NO_KEY),
                       values);
@@ -206,7 +208,11 @@ struct Merge {
     DEVICE void choose(int (&ids)[N]) const {
         Leaders<N> leaders(keepers, !layout.exact);
         leaders.take(layout.chunks, lanes, [&](int chunk, uint32_t(&words)[N]) {
-            layout.in_runs ? make_words<LOGIT_RUN>(chunk, words) : make_words<1>(chunk, words);
+            const int first = chunk * N * lanes, busy = ceil_div(router.experts - first, N);
+            const bool is_short = N == MOST_KEPT && 2 * busy <= keepers;
+            layout.in_runs ? make_words<LOGIT_RUN>(first, is_short, words)
+                           : make_words<1>(first, is_short, words);
+            return is_short ? busy : lanes;
         });
         const uint32_t(&words)[N] = leaders.words;
         uint32_t near = 0;

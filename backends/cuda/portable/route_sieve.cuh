@@ -187,7 +187,7 @@ class Sieve {
         sort_bitonic(offers);
     }
 
-    DEVICE float last_of_best() const { return value_of(ranking.best[top_k - 1].key()); }
+    DEVICE uint32_t last_of_best() const { return ranking.best[top_k - 1].key(); }
 
     /* The K-th largest of the offers. A block ranks only a few of each lane's, or one for several
      * lanes. A warp sorts them all, or each lane's largest if those are plenty, which leaves the
@@ -202,7 +202,7 @@ class Sieve {
                     i < 1 << most(more, 0) && lane >> fold << fold == lane)
                     ranking.candidates[at] = Entry::of(ordered_bits(offers[i]), at);
             ranking.rank(1 << layout.offer_shift);
-            return last_of_best();
+            return value_of(last_of_best());
         } else {
             if (HELD > SIEVE_FEW_HELD && ranks_logits() && 2 * top_k <= lanes) {
                 float largest[1] = {offers[0]};
@@ -325,8 +325,9 @@ class Sieve {
             const int present = ranks_logits() ? count_present() : make_keys(values);
             survey(values, ranks_logits() || present > 0, offers);
             const float own_peak = offers[0];
-            /* After the first turn, the K-th best so far is the better threshold. */
-            const float threshold = done == 0 ? find_threshold(offers) : last_of_best();
+            /* After the first turn, a key must beat the K-th best so far, which has a lower id. */
+            const float threshold =
+                done == 0 ? find_threshold(offers) : value_of(last_of_best() + 1);
             /* Lanes that take turns each keep their own peak. */
             const float peak =
                 fmaxf(scores.peak, TURNS ? own_peak : shuffle(offers[0], lane_id() - lane));
