@@ -68,30 +68,31 @@ def save_route(tensors, path, **notes):
     save_file(tensors, path, {**ROUTE, "tolerance": "0", **notes})
 
 
-def test_extra_tensors_of_every_dtype_and_rank_are_passed_over(moe):
-    native = torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.uint8
+def test_an_unknown_tensor_of_any_dtype_and_rank_is_named(moe):
     extras = {
         f"{dtype} {shape}": noise(shape, dtype)
         for dtype in library_dtypes()
         for shape in SHAPES
-        if not (dtype in native and 1 <= len(shape) <= 3)
-        and (shape or dtype != torch.float4_e2m1fn_x2)
+        if shape or dtype != torch.float4_e2m1fn_x2
     }
-    for name in ("", "logits\0", 'é"\\\n😀', "n" * 5000):
-        extras[name] = torch.tensor(1)
-    save_route(ANSWERED | extras, "case")
-    run = moe("run", "case", "-o", "result")
-    assert "(1 compared, error up to 0)" in run.stdout
-    assert "left unread: '" in run.stderr
-    result = load_file("result")
-    assert result["ids"].tolist() == [[1, 2], [2, 0]]
-    torch.testing.assert_close(result["weights"], LOGITS.softmax(1).topk(2).values)
+    for name, extra in extras.items():
+        save_route(ANSWERED | {name: extra}, name)
+    for name, report in zip(extras, reports(moe, *extras), strict=True):
+        assert f"unknown tensor '{name}'" in report["message"]
+
+
+@pytest.mark.parametrize("name", ["", "logits\0", 'é"\\\n😀', "n" * 5000], ids=len)
+def test_a_strange_name_is_unknown(moe, name):
+    save_route(ANSWERED | {name: LOGITS.clone()}, "case")
+    assert "unknown tensor" in reports(moe, "case")[0]["message"]
 
 
 def test_a_long_header_is_read(moe):
-    extras = {f"{'layer.' * 200}{i}": torch.tensor(i) for i in range(5000)}
-    save_route(ANSWERED | extras, "case", origin="\0é" * 2**20)
-    assert reports(moe, "case")[0]["status"] == "passed"
+    save_route(ANSWERED, "case", origin="\0é" * 2**21)
+    assert "(1 compared, error up to 0)" in moe("run", "case", "-o", "result").stdout
+    result = load_file("result")
+    assert result["ids"].tolist() == [[1, 2], [2, 0]]
+    torch.testing.assert_close(result["weights"], LOGITS.softmax(1).topk(2).values)
 
 
 def test_an_operand_of_any_dtype_runs_or_is_named(moe):

@@ -175,13 +175,12 @@ START_TEST(an_oversized_header_is_refused) {
 
 static const struct {
     const char *header;
-    int status;
     const char *says;
 } terabytes[] = {
-    {"{" TENSOR("b", "F32", "[1]", "[0,4]") "," TERABYTE("w", "U8") "}", 2, "not a case file"},
-    {"{" ROUTE "," TERABYTE("w", "U8") "}", 2, "unknown tensor 'w'"},
-    {"{" ROUTE "," TERABYTE("bias", "U8") "}", 2, "too large for the host's memory"},
-    {"{" ROUTE "," TERABYTE("mask", "BOOL") "}", 0, "left unread: 'mask'"},
+    {"{" TENSOR("b", "F32", "[1]", "[0,4]") "," TERABYTE("w", "U8") "}", "not a case file"},
+    {"{" ROUTE "," TERABYTE("w", "U8") "}", "unknown tensor 'w'"},
+    {"{" ROUTE "," TERABYTE("bias", "U8") "}", "too large for the host's memory"},
+    {"{" ROUTE "," TERABYTE("mask", "BOOL") "}", "unknown tensor 'mask'"},
 };
 
 /* Most of the file is a hole. Reading it would exhaust any host. */
@@ -191,7 +190,7 @@ START_TEST(a_terabyte_is_not_read) {
     ck_assert(file && fwrite(&length, sizeof length, 1, file) == 1 && fclose(file) == 0);
     write_text("header", terabytes[_i].header);
     (void)shell(0, "tr \\' \\\" <header >>huge && truncate -s +1000000000004 huge");
-    expect_text(shell(terabytes[_i].status, "moe run huge"), terabytes[_i].says);
+    expect_text(shell(2, "moe run huge"), terabytes[_i].says);
     ck_assert_int_eq(remove("huge"), 0);
 }
 

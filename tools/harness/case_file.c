@@ -10,8 +10,6 @@
 #define EXPERT_RESULTS " out dx dw1 dw2 db1 db2 "
 #define ANSWER_PREFIX "expect."
 
-enum { NAMED_SKIPS = 8 };
-
 const kind_rules case_kinds[KIND_COUNT] = {
     {"route", " top_k ", ROUTE_OPTIONS, " logits ", " bias dweights ", " ids weights dlogits "},
     {"permute", " experts ", " align capacity ", " x ids weights y dout ", " expert_map ",
@@ -102,23 +100,13 @@ static bool parse_options(case_file *file) {
     return check_needed(file, case_kinds[file->kind].needed_options, false);
 }
 
-/* A stranger is refused if it may be an input or an answer whose name is misspelled. */
-static bool choose_tensor(case_file *file, stored_tensor *stored) {
+static bool check_name(const case_file *file, const char *name) {
     const kind_rules *rules = &case_kinds[file->kind];
-    const char *name = stored->name;
     const char *answer = answer_name(name);
     if (answer && listed(rules->results, answer))
         return note(file, "tolerance") || fail("a case with answers needs the option 'tolerance'");
-    if (listed(rules->needed_inputs, name) || listed(rules->other_inputs, name))
-        return true;
-    if (answer || is_native(stored))
-        return fail("unknown tensor '%.100s' for kind %s", name, rules->name);
-    stored->skipped = true;
-    if (file->skipped++ < NAMED_SKIPS)
-        append(&file->skipped_names, "%s'%.100s'", file->skipped > 1 ? ", " : "", name);
-    else if (file->skipped == NAMED_SKIPS + 1)
-        append(&file->skipped_names, " and more");
-    return true;
+    return listed(rules->needed_inputs, name) || listed(rules->other_inputs, name) ||
+           fail("unknown tensor '%.100s' for kind %s", name, rules->name);
 }
 
 /* The library takes some tensors in f32 alone. */
@@ -150,7 +138,7 @@ bool case_file_read(FILE *stream, uint64_t size, case_file *file) {
     *file = (case_file){.tensors.metadata = json_incref(index.metadata)};
     ok = ok && parse_options(file);
     for (size_t i = 0; ok && i < index.count; i++)
-        ok = choose_tensor(file, &index.tensors[i]);
+        ok = check_name(file, index.tensors[i].name);
     ok = ok && safetensors_read(stream, &index, &file->tensors) && prepare_inputs(file);
     index_free(&index);
     if (!ok)

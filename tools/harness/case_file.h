@@ -21,8 +21,6 @@ typedef struct case_file {
     enum kind kind;
     double tolerance;
     test_case options; /* routing, activation, transposed, experts, align and capacity */
-    size_t skipped;    /* tensors that are no part of the case, and that no operation could take */
-    text skipped_names;
 } case_file;
 
 /* The options and the names are checked before any tensor is read. */

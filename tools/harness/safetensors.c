@@ -17,10 +17,6 @@ static bool is_narrowed(const stored_tensor *stored) {
     return stored->type->bits != 8 * moe_dtype_bytes(stored->type->dtype);
 }
 
-bool is_native(const stored_tensor *stored) {
-    return has_supported_rank(stored) && !is_narrowed(stored);
-}
-
 static bool make_room(const stored_tensor *stored, tensor_set *set) {
     if (stored->type->dtype == MOE_NONE)
         return fail("tensor '%.100s' has dtype %s, and an operation takes only F64, F32, F16, "
@@ -72,11 +68,10 @@ static bool read_data(FILE *file, uint64_t data_start, const stored_tensor *stor
 bool safetensors_read(FILE *file, const safetensors_index *index, tensor_set *set) {
     bool ok = true;
     for (size_t i = 0; ok && i < index->count; i++)
-        ok = index->tensors[i].skipped || make_room(&index->tensors[i], set);
+        ok = make_room(&index->tensors[i], set);
     ok = ok && check_total(set);
-    for (size_t i = 0, next = 0; ok && i < index->count; i++)
-        ok = index->tensors[i].skipped ||
-             read_data(file, index->data_start, &index->tensors[i], set->items[next++].tensor);
+    for (size_t i = 0; ok && i < index->count; i++)
+        ok = read_data(file, index->data_start, &index->tensors[i], set->items[i].tensor);
     return ok;
 }
 

@@ -5,10 +5,7 @@
 #include "safetensors_index.h"
 #include "tensor_set.h"
 
-/* Whether a moe_tensor can have this dtype and rank. */
-bool is_native(const stored_tensor *stored);
-
-/* Fills a set that has no tensors with those that are not skipped. Each must be native, but that
+/* Fills a set that has no tensors. Each must have a dtype and rank that a moe_tensor can, but that
  * F64 is read as f32. All have their memory before any is read. */
 bool safetensors_read(FILE *file, const safetensors_index *index, tensor_set *set);
 

@@ -22,7 +22,6 @@ typedef struct stored_tensor {
     size_t axes;
     int64_t shape[3];      /* the first three */
     json_int_t begin, end; /* bytes, from the end of the header */
-    bool skipped;          /* for the caller to set */
 } stored_tensor;
 
 typedef struct safetensors_index {

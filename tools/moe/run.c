@@ -17,9 +17,6 @@ static int run_file(team *ranks, const char *path, const char *output, file_verd
     bool ran = ranks->cluster
                    ? team_run_file(ranks, path, &file, &results)
                    : case_file_load(path, &file) && case_file_run(&file, ranks->device, &results);
-    if (file.skipped && ranks->world.rank == 0)
-        (void)fprintf(stderr, "moe: %s: not part of the case, and left unread: %s\n", path,
-                      file.skipped_names.chars);
     if (ran && ranks->world.rank == 0)
         ran = case_file_judge(&file, &results, verdict) &&
               (!output || safetensors_save(output, &results));
