@@ -104,6 +104,7 @@ const family small_families[] = {
     {12, "combine" FLOATS " {T=19 K=33|T=2 K=200} E=200 H={1|5|64|136} {||-weights}"
          " {||+add|+add in_place=1} {||unrouted=30} {|ragged=1}" ODD_LAYOUT},
     {6, "{gather|combine|combine_wgrad}" FLOATS " T=1100 K={1|2} E=5 H={3|13} {|ragged=1} {|pad=1}"},
+    {3, "combine_wgrad" FLOATS " T=19 K={3|5} E=9 H={512|1160} {|unrouted=30}"},
     {14, "combine_wgrad" FLOATS " T={1|19} K={1|3|9} E=9 H={1|5|8|64|136}" SLOTS ROWS
          " {||ragged=1}" ODD_LAYOUT},
     {8, "{gather {|+weights -index -row_of_slot}|combine} +offsets" FLOATS " T=19 K=3 E=5 H={5|136}"
@@ -239,6 +240,8 @@ const family large_families[] = {
     {3, "plan_sorted" INTS " T=100000 E={8|300|9000} K=8 {|align=128|capacity=500} {|unrouted=30}"},
     {2, "plan_sorted T=100000 E=9 K=8 bad={index|order}"},
     {2, "{gather|combine} +row_count T=1100 H=2048 E=8 K=2"},
+    {3, "combine_wgrad" FLOATS " T=600 H={512|1160} E=9 K={2|5} {|unrouted=30}"},
+    {2, "gather T={24600 H=515|50000 H=264} E=8 K=2 {|align=128}"},
     {4, "plan_chunks" INTS " T={5000|70000} E={2|1025|5000|20000} {|unrouted=10}"},
     {24, "router" HALVES INTS " T={1|16|17|64|129|600} H={64|264} {" FEW_EXPERTS "|" FEW_EXPERTS "|"
          MANY_EXPERTS "|" GROUPS "}" SCORES " {||+router_bias|+bias|-x -router|L=2}"},

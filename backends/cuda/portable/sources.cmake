@@ -5,8 +5,8 @@ set(MOE_PORTABLE_KERNELS
   probe.cu
   route.cu route_merge.cu route_grad.cu router.cu
   plan.cu plan_windows.cu plan_chunks.cu plan_sorted.cu plan_sorted_windows.cu
-  gather.cu gather_by_token.cu combine.cu combine_by_slot.cu combine_wgrad.cu
-  act.cu act_grad.cu
+  gather.cu gather_by_token.cu combine.cu combine_by_slot.cu
+  combine_wgrad.cu combine_wgrad_by_token.cu act.cu act_grad.cu
   matmul.cu matmul_wgrad.cu matmul_act.cu matmul_act_grad.cu
   products/bias_gradient.cu products/padding.cu products/partials.cu products/runs.cu
 )
