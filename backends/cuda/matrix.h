@@ -59,6 +59,11 @@ DEVICE void multiply_add(Accumulator &to, const Fragment &left, const Fragment &
     }
 }
 
+/* Likewise for single elements, in the order of the calls. */
+DEVICE void multiply_add(float &to, float left, float right) {
+    asm volatile("fma.rn.f32 %0, %1, %2, %0;" : "+f"(to) : "f"(left), "f"(right));
+}
+
 /* Where sums[i] of a lane lies in the product. */
 DEVICE int sum_row(int lane, int i) { return lane / 4 + i / 2 % 2 * 8; }
 DEVICE int sum_column(int lane, int i) { return lane % 4 * 2 + i % 2 + i / 4 * 8; }
@@ -68,6 +73,7 @@ DEVICE int sum_column(int lane, int i) { return lane % 4 * 2 + i % 2 + i / 4 * 8
 /* The buffers of the pipeline, and the bursts in which a buffer's copies start. Three buffers hide
  * the latency of memory, and short bursts do not hold up the loads of fragments. */
 constexpr int COPY_STAGES = 3, COPY_BURSTS = 4;
+constexpr int MOST_COPY_STAGES = 6; /* where the buffers are small */
 
 /* 16 bytes on their way. They have arrived after commit_copies, await_copies and finish. */
 struct Copy {
@@ -80,8 +86,30 @@ struct Copy {
                      : "r"(uint32_t(__cvta_generic_to_shared(to))), "l"(first), "r"(row),
                        "r"(row_bytes), "r"(valid ? 16 : 0));
     }
+    DEVICE void start(void *to, const char *from, bool valid) {
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                     :
+                     : "r"(uint32_t(__cvta_generic_to_shared(to))), "l"(from), "r"(valid ? 16 : 0));
+    }
     DEVICE void finish(void *) const {}
 };
+
+/* The same value, whose terms the compiler will not take apart and add again at each use. */
+DEVICE const char *settled(const char *address) {
+    asm("" : "+l"(address));
+    return address;
+}
+DEVICE uint32_t settled(uint32_t value) {
+    asm("" : "+r"(value));
+    return value;
+}
+
+/* Likewise 4 bytes, which need no finish. */
+DEVICE void copy_word(void *to, const void *from, bool valid) {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;"
+                 :
+                 : "r"(uint32_t(__cvta_generic_to_shared(to))), "l"(from), "r"(valid ? 4 : 0));
+}
 
 /* Closes a group of copies. */
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }

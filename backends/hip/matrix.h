@@ -88,6 +88,8 @@ DEVICE void multiply_add(Accumulator &to, const Fragment &left, const Fragment &
 #endif
 }
 
+DEVICE void multiply_add(float &to, float left, float right) { to = fmaf(left, right, to); }
+
 DEVICE int sum_row(int lane, int i) {
     return FRAGMENT_LENGTH == 16 ? 2 * i + lane / 16 : lane / 16 * LANE_SUMS + i;
 }
@@ -97,19 +99,31 @@ DEVICE int sum_column(int lane, int) { return lane % 16; }
 
 /* Two buffers fill a block's 64 KB; the registers are the third. One burst gives every load a whole
  * slice of time. */
-constexpr int COPY_STAGES = 2, COPY_BURSTS = 1;
+constexpr int COPY_STAGES = 2, MOST_COPY_STAGES = 2, COPY_BURSTS = 1;
 
 struct Copy {
     typedef uint32_t Words __attribute__((vector_size(16), may_alias));
     Words words;
 
-    DEVICE void start(void *, const char *first, uint32_t row, uint32_t row_bytes, bool valid) {
+    DEVICE void start(void *to, const char *first, uint32_t row, uint32_t row_bytes, bool valid) {
+        start(to, first + uint64_t(row) * row_bytes, valid);
+    }
+    DEVICE void start(void *, const char *from, bool valid) {
         words = Words{};
         if (valid)
-            words = *reinterpret_cast<const Words *>(first + uint64_t(row) * row_bytes);
+            words = *reinterpret_cast<const Words *>(from);
     }
     DEVICE void finish(void *to) const { *static_cast<Words *>(to) = words; }
 };
+
+template <class T>
+DEVICE T settled(T value) {
+    return value;
+}
+
+DEVICE void copy_word(void *to, const void *from, bool valid) {
+    *static_cast<float *>(to) = valid ? *static_cast<const float *>(from) : 0.0f;
+}
 
 /* The compiler waits for a load where finish uses it. */
 DEVICE void commit_copies() {}

@@ -121,6 +121,7 @@ const family small_families[] = {
     {6, "matmul" LAYOUTS FLOATS " H={9|67} I={9|66} K=1 counts=2,0,33 shift={1|3} {|values=nan}"},
     {3, "matmul_wgrad" LAYOUTS HALVES " H=67 I=33 K=1 counts=2,0,3 +x_index +g_index {|bad=index}"},
     {16, PRODUCT FLOATS " H={5|72} I=24 K=1 counts=9,20,3 {values=nan|bad=offsets|bad=order}"},
+    {12, PRODUCT " dtype=f32 H={9|67|200} I={9|36|67} K=1 counts={2,0,33|70,17} {|shift=1} {|values=nan}"},
     {6, "{matmul|matmul_wgrad +g_index|matmul_act} dtype={bf16|f32} H=72 I=24 bad=index"},
     {3, "matmul_wgrad" FLOATS " -dw -x -x_index +dbias {|+scale} {|+g_index} I={7|72}" SUMS},
     {12, "router" FLOATS INTS " T={1|9|40} H={5|64|72}" FEW_EXPERTS SCORES
@@ -164,6 +165,13 @@ const family large_families[] = {
     {32, PRODUCT HALVES " {H=133 I=67|H=65 I=131|H=258 I=64|H=72 I=263|H=7 I=140}" ODD_LAYOUT
          TILE_GROUPS " {|||values=nan}"},
     {24, "{" MATMUL "|" WGRAD "} dtype=f32 H={12|36|64|132} I={6|20|33|100} {||shift=1}" TILE_GROUPS},
+    {32, PRODUCT " dtype=f32 T=3000 K=4 E=270 routing=skewed H={12|21} I={16|30|44|64|78|92|128}"},
+    {16, WGRAD " dtype=f32 T=300 K=2 E=300 H={16|30|44|64|78|92|128} I={16|30|44|64|78|92|128}"},
+    {12, "{" MATMUL_ACT "|" MATMUL_ACT_GRAD "} dtype=f32 H={520|1027} I={7|72|150} K=1"
+         " {counts=3,0,40|counts=5,9 lead=2 T=20} {|shift=1} {||values=nan}"},
+    /* Offsets that a warp walks in several turns, and that need tables; then long sums. */
+    {8, PRODUCT FLOATS " H=16 I=8 T=90 K=2 E={31|62|190|191|1030} {||bad=offsets|bad=order}"},
+    {4, WGRAD " dtype=f32 K=1 {T=9000 E=3 H=9 I=5|T=3000 E=2 H=260 I=264} routing=skewed"},
     {6, WGRAD FLOATS " H={7|72} I={9|40} K=1 counts={4300,0,2100|600,2} {|shift=1}"},
     {12, MATMUL FLOATS " H={520|1027} I={7|72} K=1 {counts=3,0,40|counts=5,9 lead=2 T=20|T=1 -offsets}"
          " {|shift=1}"},

@@ -1,7 +1,7 @@
 /* out[r] = w[e] x[r] + bias[e]: in tiles on either main loop, or as dot products if a row has one
  * output. */
 #include "kernels.h"
-#include "products/fma_loop.cuh"
+#include "products/fma_kernels.cuh"
 #include "products/padding.cuh"
 #include "products/shifting_loader.cuh"
 #include "products/store.cuh"
@@ -13,21 +13,6 @@ namespace {
 using Args = moe_matmul_args;
 
 /* ---- Tiles ---- */
-
-/* For a weight of any alignment. */
-struct General {
-    using Args = moe_matmul_args;
-    using Fma = RowKernel<FmaLoops<ShiftingLoader>, Store>;
-    using Tensor = RowKernel<TensorLoops<ShiftingLoader>, Store>;
-
-    static int64_t accepts(void *device, const moe_op *op) {
-        return (args_of<Args>(op).x.dtype == MOE_F32 ? Fma::accepts : Tensor::accepts)(device, op);
-    }
-
-    static moe_status run(const moe_launch *launch, const moe_op *op) {
-        return (args_of<Args>(op).x.dtype == MOE_F32 ? Fma::run : Tensor::run)(launch, op);
-    }
-};
 
 void pad_rows(Args &args, Padding &padding) {
     if (!loads_in_vectors(args.x))
@@ -113,6 +98,7 @@ moe_status dot_run(const moe_launch *launch, const moe_op *op) {
 moe_kernel portable_matmul_dot = {"portable.dot", sizeof(Args), dot_accepts, dot_run};
 moe_kernel portable_matmul_tensor =
     Padded<RowKernel<TensorLoops<VectorLoader>, Store>, pad>::named("portable.tensor");
-moe_kernel portable_matmul_fma =
-    Padded<RowKernel<FmaLoops<VectorLoader>, Store>, pad>::named("portable.fma");
-moe_kernel portable_matmul_general = Padded<General, pad_for_shifting>::named("portable.general");
+moe_kernel portable_matmul_fma = FmaRowKernel<Store, &Args::x>::named("portable.fma");
+moe_kernel portable_matmul_general =
+    Padded<RowKernel<TensorLoops<ShiftingLoader>, Store>, pad_for_shifting>::named(
+        "portable.general");

@@ -3,7 +3,7 @@
 
 #include "kernels.h"
 #include "products/column_product.cuh"
-#include "products/fma_loop.cuh"
+#include "products/fma_kernels.cuh"
 #include "products/padding.cuh"
 #include "products/tensor_loop.cuh"
 
@@ -31,5 +31,4 @@ moe_status bias_run(const moe_launch *launch, const moe_op *op) {
 moe_kernel portable_matmul_wgrad_bias = {"portable.bias", sizeof(Args), bias_accepts, bias_run};
 moe_kernel portable_matmul_wgrad_tensor =
     Padded<ColumnKernel<TensorLoops<VectorLoader>>, pad>::named("portable.tensor");
-moe_kernel portable_matmul_wgrad_fma =
-    Padded<ColumnKernel<FmaLoops<VectorLoader>>, pad>::named("portable.fma");
+moe_kernel portable_matmul_wgrad_fma = FmaColumnKernel::named("portable.fma");

@@ -36,16 +36,16 @@ struct Activate : PlainEpilogue {
                 rows_aligned(ups_of(args), VECTOR_BYTES));
     }
 
-    static TilePieces pieces_of(const Args &args) {
+    static TilePieces pieces_of(const Args &args, int longest) {
         const int32_t layout = args.activation.gate_layout;
         int overlap = 0;
         for (const moe_tensor &output : {args.a, args.h, ups_of(args)})
             overlap = most(overlap, overlap_for(output, args.w.shape[2]));
-        return {int(args.a.shape[1]), layout == MOE_GATE_NONE ? TILE : HALF_TILE, overlap};
+        return {int(args.a.shape[1]), layout == MOE_GATE_NONE ? longest : longest / 2, overlap};
     }
 
-    Activate(const Args &args, int, float *)
-        : PlainEpilogue{pieces_of(args)}, options(args.activation), h(floats_of(args.h)),
+    Activate(const Args &args, int longest, float *)
+        : PlainEpilogue{pieces_of(args, longest)}, options(args.activation), h(floats_of(args.h)),
           a(floats_of(args.a)) {}
 
     DEVICE bool concatenated() const { return options.gate_layout == MOE_GATE_CONCATENATED; }

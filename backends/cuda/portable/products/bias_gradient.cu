@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(THREADS)
     __shared__ float scales[RUN_LENGTH];
     await_earlier_kernels();
     const int number = int(block_number() / pieces), thread = threadIdx.x;
-    const Range rows = runs[number].rows;
+    const Range rows = runs.find(number, terms.fault).rows;
     if (rows.count == 0)
         return;
 
@@ -78,11 +78,13 @@ Runs runs_for(const moe_matmul_wgrad_args &args) {
 }
 
 template <class T, int N>
-moe_status enqueue_runs(const moe_launch *launch, const Terms &terms, const Runs &runs) {
+moe_status enqueue_runs(const moe_launch *launch, const Terms &terms, Runs &runs) {
     int lanes = BATCH; /* with fewer, one batch of the block would reach past a run */
     while (lanes < MOST_LANES && lanes * N < terms.columns)
         lanes *= 2;
     const int64_t pieces = ceil_div(int64_t(terms.columns), lanes * N);
+    if (const moe_status status = runs.prepare(launch, runs.limit * pieces))
+        return status;
     return enqueue(launch, sum_runs<T, N>, grid_of(runs.limit * pieces), THREADS, 0, terms, runs,
                    lanes, unsigned(pieces), runs.after_tables(launch));
 }
@@ -100,8 +102,6 @@ moe_status enqueue_bias_gradient(const moe_launch *launch, const moe_matmul_wgra
     if (moe_elements(&args.dbias) == 0)
         return MOE_OK;
     Runs runs = runs_for(args);
-    if (const moe_status status = runs.tabulate(launch))
-        return status;
     const Terms terms = {matrices_of(args.g), int(args.dbias.shape[1]),
                          data_of<int32_t>(args.g_index), data_of<float>(args.scale),
                          device_of(launch).fault};

@@ -24,7 +24,7 @@ struct Division {
     Runs runs;
     bool split; /* a matrix of partials for each run, or else one of dw for each expert */
     TilePieces pieces;
-    int matrices, row_tiles, column_tiles, span, spans;
+    int height, matrices, row_tiles, column_tiles, span, spans, shared_bytes;
 };
 
 template <class Loop>
@@ -35,8 +35,8 @@ __global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
     const int matrix = int(block_number() / division.spans);
     if (matrix >= division.matrices)
         return;
-    const Range depth =
-        division.split ? division.runs[matrix].rows : division.runs.find_rows(matrix, fault);
+    const Range depth = division.split ? division.runs.find(matrix, fault).rows
+                                       : division.runs.find_rows(matrix, fault);
     if (depth.count == 0) {
         if (!accumulate && !division.split)
             write_zeros<Loop::THREADS>(out[matrix], out.rows, out.columns,
@@ -52,51 +52,54 @@ __global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
         span,
         [&](int number) {
             const Place place = place_of(number);
-            return Factors{left.operand(piece_of(out.rows, Loop::HEIGHT, place.row), fault),
+            return Factors{left.operand(piece_of(out.rows, division.height, place.row), fault),
                            right.operand(division.pieces[place.column].columns, fault), depth};
         },
         [&](int number) {
             const Place place = place_of(number);
             write_sums_as<Loop::THREADS, typename Loop::Element>(
-                out[matrix], piece_of(out.rows, Loop::HEIGHT, place.row),
+                out[matrix], piece_of(out.rows, division.height, place.row),
                 division.pieces[place.column], accumulate);
         });
 }
 
-/* The two functions of matmul_wgrad on a family of loops. */
+/* A family's largest tiles. The runs are all at work at once, though each expert ends in a short
+ * one. */
 template <class Loops>
+struct LargestColumnTiles {
+    static TileLimits of_columns(const gpu_device &device, const moe_tensor &dw, int64_t rows) {
+        constexpr int SHORTEST_RUN = 256; /* or it spends more on its partials than its product */
+        const int64_t tiles = ceil_div(dw.shape[1], Loops::HEIGHT) * ceil_div(dw.shape[2], TILE);
+        const int64_t places = Loops::BLOCKS * device.processors;
+        const int64_t length = ceil_div(rows, most(places / tiles - (dw.shape[0] - 1), 1));
+        return {Loops::HEIGHT, TILE, int(most(length, SHORTEST_RUN)), Loops::SHARED_BYTES};
+    }
+};
+
+/* The two functions of matmul_wgrad on a family of loops. */
+template <class Loops, class Tiles = LargestColumnTiles<Loops>>
 struct ColumnKernel {
     using Args = moe_matmul_wgrad_args;
 
-    /* A shorter run would spend more on its partials than on its product. */
-    static constexpr int SHORTEST_RUN = 256;
-
-    /* In f32 a run this long pays little for its partials, so runs are cut to fill the device
-     * several times, which leaves less of it idle while the last ones finish. */
-    static constexpr int CHEAP_F32_RUN = 512, F32_ROUNDS = 4;
-
     static Division divide(const gpu_device &device, const Args &args) {
         const moe_tensor dw = as_stored(args.dw);
-        TilePieces pieces = {int(dw.shape[2]), TILE, 0};
-        const int64_t row_tiles = ceil_div(dw.shape[1], Loops::HEIGHT);
-        const int64_t tiles = row_tiles * pieces.count();
         const int64_t experts = dw.shape[0], rows = row_count(args);
+        const TileLimits limits = Tiles::of_columns(device, dw, rows);
+        Division made = {};
+        made.runs = runs_of(args.offsets, rows, limits.depth, false);
+        made.split = rows > experts * limits.depth;
+        made.pieces = {int(dw.shape[2]), limits.width,
+                       made.split ? 0 : overlap_for(dw, rows / experts)};
+        made.shared_bytes = limits.shared_bytes;
+        made.height = limits.height;
+        made.matrices = made.split ? made.runs.limit : int(experts);
+        made.row_tiles = int(ceil_div(dw.shape[1], limits.height));
+        made.column_tiles = made.pieces.count();
+        const int64_t tiles = int64_t(made.row_tiles) * made.column_tiles;
         const int64_t places = Loops::BLOCKS * device.processors;
-        /* The runs are all at work at once, though each expert ends in a short one. */
-        int64_t length = ceil_div(rows, most(places / tiles - (experts - 1), 1));
-        if (args.g.dtype == MOE_F32)
-            length =
-                least(length, most(ceil_div(rows * tiles, F32_ROUNDS * places), CHEAP_F32_RUN));
-        length = most(length, SHORTEST_RUN);
-        const bool split = rows > experts * length;
-        const Runs runs = runs_of(args.offsets, rows, int(length), false);
-
-        pieces.overlap = split ? 0 : overlap_for(dw, rows / experts);
-        const int span = Loops::LOOKS_AHEAD ? span_of(experts * tiles, places, rows / experts) : 1;
-        return {runs,           split,
-                pieces,         split ? runs.limit : int(experts),
-                int(row_tiles), pieces.count(),
-                span,           int(ceil_div(row_tiles * pieces.count(), span))};
+        made.span = Loops::LOOKS_AHEAD ? span_of(experts * tiles, places, rows / experts) : 1;
+        made.spans = int(ceil_div(tiles, made.span));
+        return made;
     }
 
     static int64_t accepts(void *device, const moe_op *op) {
@@ -114,9 +117,9 @@ struct ColumnKernel {
     static moe_status run(const moe_launch *launch, const moe_op *op) {
         const auto &args = args_of<Args>(op);
         Division division = divide(device_of(launch), args);
-        if (division.split || !division.runs.can_walk())
-            if (const moe_status status = division.runs.tabulate(launch))
-                return status;
+        const int64_t blocks = int64_t(division.matrices) * division.spans;
+        if (const moe_status status = division.runs.prepare(launch, blocks))
+            return status;
         const Factor g = {matrices_of(args.g), data_of<int32_t>(args.g_index)};
         const Factor x = {matrices_of(args.x), data_of<int32_t>(args.x_index)};
         const bool swap = is_transposed(args.dw);
@@ -127,10 +130,10 @@ struct ColumnKernel {
                                                             division.matrices, dw.rows, dw.columns))
                                  : dw;
         moe_status status = Loops::template with_loop<true, true>(args.g.dtype, [&](auto loop) {
-            return enqueue(launch, multiply_columns<typename decltype(loop)::type>,
-                           grid_of(int64_t(division.matrices) * division.spans), Loops::THREADS,
-                           Loops::SHARED_BYTES, swap ? x : g, swap ? g : x, division, out,
-                           args.accumulate && !division.split, device_of(launch).fault);
+            return enqueue(launch, multiply_columns<typename decltype(loop)::type>, grid_of(blocks),
+                           Loops::THREADS, division.shared_bytes, swap ? x : g, swap ? g : x,
+                           division, out, args.accumulate && !division.split,
+                           device_of(launch).fault);
         });
         if (status == MOE_OK && division.split)
             status = add_partials(launch, partials, division.runs, dw, args.accumulate);

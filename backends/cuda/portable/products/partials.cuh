@@ -6,7 +6,7 @@
 #include "tile.cuh"
 
 /* Enqueues out[e] = the sum of the partials of expert e's runs, or out[e] += that. `partials` holds
- * a contiguous matrix for each run, shaped like those of `out`. */
+ * a contiguous matrix for each run, shaped like those of `out`, from the kernel just before. */
 moe_status add_partials(const moe_launch *launch, const float *partials, const Runs &runs,
                         const Matrices &out, bool accumulate);
 

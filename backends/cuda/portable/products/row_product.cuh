@@ -16,7 +16,7 @@ struct RowProduct {
     Runs runs;
     uint32_t *fault;
     int depth, cut_length, cuts;
-    int pieces, span;
+    int piece_length, pieces, span, band, shared_bytes;
     float *partials; /* [cuts, pieces, R, TILE] */
 
     DEVICE float *partial(int cut, int piece, int row) const {
@@ -97,14 +97,16 @@ DEVICE void add_bias(const AnyFloats &bias, Run run, Edge edge) {
     __syncthreads();
 }
 
-/* blockIdx.z says which cut a block takes. */
 template <class Loop, class Epilogue>
 __global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
     multiply_rows(RowProduct product, Epilogue epilogue, int spans) {
     await_earlier_kernels();
-    if (block_number() >= unsigned(product.runs.limit) * spans)
+    unsigned number = block_number(), cut = 0;
+    if (product.cuts > 1)
+        cut = number % product.cuts, number /= product.cuts;
+    if (number >= unsigned(product.runs.limit) * spans)
         return;
-    const Place place = place_in_bands(block_number(), product.runs.limit, spans);
+    const Place place = place_in_bands(number, product.runs.limit, spans, product.band);
     const Run run = product.runs.find(place.row, product.fault);
     if (run.rows.count == 0)
         return;
@@ -114,19 +116,19 @@ __global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
     multiply_span<Loop>(
         piece_of(product.pieces, product.span, place.column),
         [&](int piece) {
-            return Factors{
-                {product.x.first, owned ? product.index : nullptr, product.x.rows,
-                 product.x.columns, product.fault, Edge::of(run.rows), false},
-                {product.w[owned ? run.expert : 0], nullptr, product.w.rows, product.w.columns,
-                 nullptr, epilogue.weight_edge(piece), product.transposed},
-                owned ? piece_of(product.depth, product.cut_length, blockIdx.z) : Range{}};
+            return Factors{{product.x.first, owned ? product.index : nullptr, product.x.rows,
+                            product.x.columns, product.fault, Edge::of(run.rows), false},
+                           {product.w[owned ? run.expert : 0], nullptr, product.w.rows,
+                            product.w.columns, nullptr, epilogue.weight_edge(piece),
+                            product.transposed},
+                           owned ? piece_of(product.depth, product.cut_length, cut) : Range{}};
         },
         [&](int piece) {
-            if (product.bias.data && owned && blockIdx.z == 0)
+            if (product.bias.data && owned && cut == 0)
                 add_bias<Loop::THREADS>(product.bias, run, epilogue.weight_edge(piece));
             if (product.cuts == 1)
                 return epilogue.template finish<Loop::THREADS, typename Loop::Element>(run, piece);
-            float *const to = product.partial(blockIdx.z, piece, run.rows.begin);
+            float *const to = product.partial(cut, piece, run.rows.begin);
             for_each_quad<Loop::THREADS>(
                 run.rows.count, epilogue.weight_edge(piece), [&](int row, int column) {
                     Quad::load(sum_at(row, column)).store(to + row * TILE + column);
@@ -134,7 +136,7 @@ __global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
         });
 }
 
-constexpr int CUT_THREADS = 256, CUT_ROWS = CUT_THREADS / WARP;
+constexpr int CUT_THREADS = 256, CUT_ROWS = CUT_THREADS / WARP, CUTS_IN_FLIGHT = 12;
 
 /* A block takes CUT_ROWS rows of a tile: blockIdx.z says which. */
 template <class T, class Epilogue>
@@ -147,16 +149,21 @@ __global__ void __launch_bounds__(CUT_THREADS) finish_cuts(RowProduct product, E
     if (run.rows.count <= 0)
         return;
     const int piece = int(blockIdx.x);
+    const int64_t apart = product.partial(1, 0, 0) - product.partials;
     for_each_quad<CUT_THREADS>(
         run.rows.count, epilogue.weight_edge(piece), [&](int row, int column) {
             float sums[4] = {};
-#pragma unroll 8
-            for (int cut = 0; cut < product.cuts; cut++) {
-                const Quad part =
-                    Quad::load(product.partial(cut, piece, run.rows.begin + row) + column);
+#pragma unroll 1
+            for (int first = 0; first < product.cuts; first += CUTS_IN_FLIGHT) {
+                const float *from = product.partial(first, piece, run.rows.begin + row) + column;
+                Quad parts[CUTS_IN_FLIGHT] = {};
 #pragma unroll
-                for (int i = 0; i < 4; i++)
-                    sums[i] += part[i];
+                for (int i = 0; i < CUTS_IN_FLIGHT; i++, from += apart)
+                    if (first + i < product.cuts)
+                        parts[i] = Quad::load(from);
+#pragma unroll
+                for (int i = 0; i < 4 * CUTS_IN_FLIGHT; i++)
+                    sums[i % 4] += parts[i / 4][i % 4];
             }
             Quad::of(sums).store(sum_at(row, column));
         });
@@ -164,41 +171,56 @@ __global__ void __launch_bounds__(CUT_THREADS) finish_cuts(RowProduct product, E
     epilogue.template finish<CUT_THREADS, T>(run, piece);
 }
 
+/* A family's largest tiles, with the cuts that end soonest. All their blocks are at work at once.
+ */
+template <class Loops>
+struct LargestRowTiles {
+    template <class PiecesOf>
+    static TileLimits of_rows(const gpu_device &device, const RowOperands &operands,
+                              PiecesOf pieces_of) {
+        constexpr int64_t UNIT = 64, MOST_CUTS = 32; /* a slice of any dtype */
+        constexpr double LAUNCH_MICROSECONDS = 2, PARTIALS_A_MICROSECOND = 4e5;
+        const int64_t rows = operands.rows(), depth = operands.w.shape[2];
+        const int64_t runs = most(operands.runs(Loops::HEIGHT).likely(), 1);
+        const int64_t places = Loops::BLOCKS * device.processors;
+        TileLimits best = {Loops::HEIGHT,
+                           is_transposed(operands.w) ? Loops::LONGEST_EDGE_ACROSS : TILE,
+                           int(depth), Loops::SHARED_BYTES};
+        const int64_t most_cuts = least(places / (runs * pieces_of(best.width)), MOST_CUTS);
+        double soonest = Loops::microseconds(rows / runs, depth);
+        for (int64_t cuts = 2; cuts <= most_cuts; cuts++) {
+            const int64_t length = ceil_div(depth, cuts * UNIT) * UNIT;
+            const double time = Loops::microseconds(rows / runs, length) + LAUNCH_MICROSECONDS +
+                                double(cuts * rows * operands.w.shape[1]) / PARTIALS_A_MICROSECOND;
+            if (time < soonest)
+                soonest = time, best.depth = int(length);
+        }
+        return best;
+    }
+};
+
 /* The kernel of a row product on a family of loops. */
-template <class Loops, class Epilogue>
+template <class Loops, class Epilogue, class Tiles = LargestRowTiles<Loops>>
 struct RowKernel {
     using Args = typename Epilogue::Args;
 
-    static Epilogue epilogue_of(const Args &args, float *scratch) {
-        return {args, is_transposed(args.w) ? Loops::LONGEST_EDGE_ACROSS : TILE, scratch};
-    }
-
-    /* The cuts that end soonest. All their blocks are at work at once. */
-    static int cut_length(const RowProduct &product, int64_t width, int64_t tiles, int64_t places) {
-        constexpr int64_t UNIT = 64, MOST_CUTS = 32; /* a slice of any dtype */
-        constexpr double LAUNCH_MICROSECONDS = 2, PARTIALS_A_MICROSECOND = 4e5;
-        const int64_t rows = product.runs.rows, height = rows * product.pieces / tiles;
-        double soonest = Loops::microseconds(height, product.depth);
-        int64_t best = product.depth;
-        for (int64_t cuts = 2; cuts <= least(places / tiles, MOST_CUTS); cuts++) {
-            const int64_t length = ceil_div(product.depth, cuts * UNIT) * UNIT;
-            const double time = Loops::microseconds(height, length) + LAUNCH_MICROSECONDS +
-                                double(cuts * rows * width) / PARTIALS_A_MICROSECOND;
-            if (time < soonest)
-                soonest = time, best = length;
-        }
-        return int(best);
-    }
-
     static RowProduct divide(const gpu_device &device, const Args &args) {
         const RowOperands operands = Epilogue::operands_of(args);
-        RowProduct product = operands.product(device, Loops::HEIGHT);
-        product.pieces = epilogue_of(args, nullptr).pieces.count();
+        const auto pieces_of = [&](int length) {
+            return Epilogue(args, length, nullptr).pieces.count();
+        };
+        const TileLimits limits = Tiles::of_rows(device, operands, pieces_of);
+        RowProduct product = operands.product(device, limits.height);
+        product.piece_length = limits.width;
+        product.pieces = pieces_of(limits.width);
         const int64_t places = Loops::BLOCKS * device.processors;
         const int64_t tiles = product.runs.likely() * product.pieces;
+        /* Few tiles go by rows, so that the blocks that find no run all come last. */
+        product.band = tiles <= places ? 1 : BAND;
+        product.shared_bytes = limits.shared_bytes;
         if (tiles == 0)
             return product;
-        product.cut_length = cut_length(product, args.w.shape[1], tiles, places);
+        product.cut_length = limits.depth;
         product.cuts = int(ceil_div(int64_t(product.depth), product.cut_length));
         if (Loops::LOOKS_AHEAD)
             product.span = ceil_div(
@@ -218,31 +240,30 @@ struct RowKernel {
             !Loops::can_read(operands.x, as_stored(operands.w)) || !Epilogue::can_write(args))
             return MOE_DECLINE;
         const RowProduct product = divide(device_of(device), args);
+        const Epilogue epilogue(args, product.piece_length, nullptr);
         return product.runs.table_bytes() +
-               (partial_floats(product) + epilogue_of(args, nullptr).scratch_floats(args)) *
-                   int64_t(sizeof(float));
+               (partial_floats(product) + epilogue.scratch_floats(args)) * int64_t(sizeof(float));
     }
 
     static moe_status run(const moe_launch *launch, const moe_op *op) {
         const auto &args = args_of<Args>(op);
         RowProduct product = divide(device_of(launch), args);
-        if (!product.runs.can_walk())
-            if (const moe_status status = product.runs.tabulate(launch))
-                return status;
+        const int spans = ceil_div(product.pieces, product.span);
+        const int64_t blocks = int64_t(product.runs.limit) * spans * product.cuts;
+        if (const moe_status status = product.runs.prepare(launch, blocks))
+            return status;
         product.partials = product.runs.after_tables(launch);
-        const Epilogue epilogue = epilogue_of(args, product.partials + partial_floats(product));
+        const Epilogue epilogue(args, product.piece_length,
+                                product.partials + partial_floats(product));
 
         const auto multiply = [&](auto tag) {
             using Loop = typename decltype(tag)::type;
-            const int spans = ceil_div(product.pieces, product.span);
-            dim3 grid = grid_of(int64_t(product.runs.limit) * spans);
-            grid.z = product.cuts;
             const moe_status status =
-                enqueue(launch, multiply_rows<Loop, Epilogue>, grid, Loop::THREADS,
-                        Loop::SHARED_BYTES, product, epilogue, spans);
+                enqueue(launch, multiply_rows<Loop, Epilogue>, grid_of(blocks), Loop::THREADS,
+                        product.shared_bytes, product, epilogue, spans);
             if (status != MOE_OK || product.cuts == 1)
                 return status;
-            const int shares = ceil_div(least(product.runs.rows, Loop::HEIGHT), CUT_ROWS);
+            const int shares = ceil_div(least(product.runs.rows, product.runs.length), CUT_ROWS);
             return enqueue(launch, finish_cuts<typename Loop::Element, Epilogue>,
                            dim3(product.pieces, product.runs.limit, shares), CUT_THREADS,
                            CUT_ROWS * TILE * sizeof(float), product, epilogue);

@@ -6,8 +6,21 @@ namespace {
 constexpr int THREADS = 1024;
 
 __global__ void __launch_bounds__(THREADS) tabulate_runs(Runs runs, uint32_t *fault) {
+    __shared__ int totals[THREADS / WARP];
+    const auto join_threads = [&](int value, auto join) {
+        const Scan<int> lanes = join_lanes(value, join);
+        __syncthreads();
+        if (lane_id() == 0)
+            totals[warp_id()] = lanes.total;
+        __syncthreads();
+        const Scan<int> warps =
+            join_lanes(unsigned(lane_id()) < blockDim.x / WARP ? totals[lane_id()] : 0, join);
+        return Scan<int>{join(shuffle(warps.before, warp_id()), lanes.before), warps.total};
+    };
     await_earlier_kernels();
-    runs.walk(fault, [&](int group, Range rows, Range own) {
+    runs.walk(threadIdx.x, blockDim.x, join_threads, fault, [&](int group, Range rows, Range own) {
+        if (group >= runs.experts + 2)
+            return;
         runs.first_row[group + 1] = rows.begin + rows.count;
         runs.first_run[group + 1] = own.begin + own.count;
     });
@@ -23,6 +36,15 @@ moe_status Runs::tabulate(const moe_launch *launch) {
     first_row = static_cast<int32_t *>(moe_address(launch->scratch));
     first_run = first_row + experts + 3;
     return enqueue(launch, tabulate_runs, 1,
-                   least(ceil_div(experts + 2, 2 * WARP) * 2 * WARP, THREADS), WALK_BYTES, *this,
+                   least(ceil_div(experts + 2, 2 * WARP) * 2 * WARP, THREADS), 0, *this,
                    device_of(launch).fault);
+}
+
+moe_status Runs::prepare(const moe_launch *launch, int64_t blocks) {
+    /* In a walk's turns: what a block may wait for, and what a processor may work through. */
+    constexpr int64_t LONGEST = 6, MOST_TURNS = 24;
+    const int64_t turns = ceil_div(experts + 2, WARP);
+    const bool walks = limit > 0 && turns <= LONGEST &&
+                       blocks * turns <= MOST_TURNS * device_of(launch).processors;
+    return walks ? MOE_OK : tabulate(launch);
 }

@@ -25,25 +25,16 @@ struct Run {
     Range rows; /* none, past the last run */
 };
 
-constexpr int MOST_WALKED = 1024;                  /* experts */
-constexpr int WALK_BYTES = 2 * WARP * sizeof(int); /* of shared memory */
-
-/* `join` over the values of the block's earlier threads, and 0. `totals` has room for its warps. */
+/* `join` over the values of the earlier lanes, and over those of all. Zero changes nothing. */
 template <class Join>
-DEVICE int join_earlier(int value, int *totals, Join join) {
+DEVICE Scan<int> join_lanes(int value, Join join) {
 #pragma unroll
     for (int step = 1; step < WARP; step *= 2) {
         const int earlier = shuffle(value, (lane_id() - step) & (WARP - 1));
         value = lane_id() >= step ? join(value, earlier) : value;
     }
-    if (lane_id() == WARP - 1)
-        totals[warp_id()] = value;
-    value = shuffle(value, (lane_id() - 1) & (WARP - 1));
-    value = lane_id() > 0 ? value : 0;
-    __syncthreads();
-    for (int warp = 0; warp < warp_id(); warp++)
-        value = join(value, totals[warp]);
-    return value;
+    const int before = shuffle(value, (lane_id() - 1) & (WARP - 1));
+    return {lane_id() > 0 ? before : 0, shuffle(value, WARP - 1)};
 }
 
 /* The rows form experts + 2 groups: those before the first expert, each expert's, and the rest. */
@@ -74,47 +65,33 @@ struct Runs {
         return {expert_of(group), piece(entry(first_row, group), run - first_run[group])};
     }
 
-    /* The whole block goes through the offsets, and calls visit(group, its rows, its runs) once for
-     * each group. An offset is clamped to 0..R, to the last and to those before it. The start of
-     * the block's dynamic shared memory is used. */
-    template <class Visit>
-    DEVICE void walk(uint32_t *fault, Visit visit) const {
-        const int groups = experts + 2, share = int(ceil_div(unsigned(groups), blockDim.x));
-        const int begin = least(int(threadIdx.x) * share, groups),
-                  end = least(begin + share, groups);
+    /* A team of `size` threads goes through the offsets, and each `member` calls visit(group, its
+     * rows, its runs) for one group a turn, which may be past the last. An offset is clamped to
+     * 0..R, to the last and to those before it. join_members is the team's join_lanes. */
+    template <class JoinMembers, class Visit>
+    DEVICE void walk(int member, int size, JoinMembers join_members, uint32_t *fault,
+                     Visit visit) const {
+        const auto end_of = [&](int group) { return group <= experts ? offsets[group] : rows; };
         const int last = least(offsets[experts], rows);
-        const auto each_group = [&](int row, int run, auto body) {
+        int later = end_of(member), row = 0, run = 0;
 #pragma unroll 1
-            for (int group = begin; group < end; group++) {
-                const int stated = group <= experts ? offsets[group] : rows;
-                const int next = most(row, group <= experts ? least(stated, last) : rows);
-                const bool counts = with_unowned || expert_of(group) >= 0;
-                const int runs = counts ? int(ceil_div(unsigned(next - row), unsigned(length))) : 0;
-                body(group, Range{row, next - row}, Range{run, runs}, next != stated);
-                row = next, run += runs;
-            }
-            return run;
-        };
-        int highest = 0;
-#pragma unroll 4
-        for (int group = begin; group < least(end, experts + 1); group++)
-            highest = most(highest, least(offsets[group], last));
-        int *const scratch = reinterpret_cast<int *>(dynamic_shared());
-        const int row = join_earlier(highest, scratch, [](int a, int b) { return most(a, b); });
-        const int own_runs = each_group(row, 0, [](auto...) {});
-        const int run = join_earlier(own_runs, scratch + WARP, [](int a, int b) { return a + b; });
-        each_group(row, run, [&](int group, Range own, Range runs, bool clamped) {
-            if (clamped)
+        for (int group = member; group - member < experts + 2; group += size) {
+            const int stated = later;
+            later = end_of(group + size);
+            const int end = most(row, group <= experts ? least(stated, last) : rows);
+            const Scan<int> ends = join_members(end, [](int a, int b) { return most(a, b); });
+            const int begin = most(row, ends.before), count = most(end - begin, 0);
+            const bool has_runs = with_unowned || expert_of(group) >= 0;
+            const int own = has_runs ? int(ceil_div(unsigned(count), unsigned(length))) : 0;
+            const Scan<int> runs = join_members(own, [](int a, int b) { return a + b; });
+            if (begin + count != stated)
                 raise_fault(fault);
-            visit(group, own, runs);
-        });
+            visit(group, Range{begin, count}, Range{run + runs.before, own});
+            row = ends.total, run += runs.total;
+        }
     }
 
-    /* Whether each block can walk the offsets for itself in less time than the tables' launch. */
-    bool can_walk() const { return experts <= MOST_WALKED && limit > 0; }
-
-    /* Like [], with or without tables. The whole block asks together, before it uses its dynamic
-     * shared memory. */
+    /* Like [], with or without tables. */
     DEVICE Run find(int run, uint32_t *fault) const {
         if (!grouped || first_row)
             return (*this)[run];
@@ -124,19 +101,12 @@ struct Runs {
         });
     }
 
-    /* Likewise an expert's rows. */
+    /* Likewise an expert's rows, and its runs. */
     DEVICE Range find_rows(int expert, uint32_t *fault) const {
-        if (!grouped || first_row)
-            return grouped ? entry(first_row, expert + 1) : Range{0, rows};
-        const auto is_wanted = [&](int group, Range own, Range, Run &found) {
-            if (group == expert + 1)
-                found.rows = own;
-        };
-        return search(fault, is_wanted).rows;
+        return grouped ? find_range<false>(expert, fault) : Range{0, rows};
     }
-
-    DEVICE Range runs_of(int expert) const {
-        return grouped ? entry(first_run, expert + 1) : Range{0, limit};
+    DEVICE Range find_runs(int expert, uint32_t *fault) const {
+        return grouped ? find_range<true>(expert, fault) : Range{0, limit};
     }
 
     /* About how many runs a random routing gives. */
@@ -158,19 +128,33 @@ struct Runs {
     /* Enqueues the kernel that fills the tables, at the start of the scratch. */
     moe_status tabulate(const moe_launch *launch);
 
+    /* Likewise, unless this many blocks can walk the offsets in less time than that launch. */
+    moe_status prepare(const moe_launch *launch, int64_t blocks);
+
   private:
     DEVICE int expert_of(int group) const { return group <= experts ? group - 1 : -1; }
 
+    /* The warp walks the offsets, and at most one lane finds any rows. */
     template <class Visit>
     DEVICE Run search(uint32_t *fault, Visit visit) const {
-        Run &shared = *reinterpret_cast<Run *>(dynamic_shared() + WALK_BYTES);
-        if (threadIdx.x == 0)
-            shared = {};
-        walk(fault, [&](int group, Range own, Range runs) { visit(group, own, runs, shared); });
-        __syncthreads();
-        const Run found = shared;
-        __syncthreads();
-        return found;
+        Run found = {};
+        walk(
+            lane_id(), WARP, [](int value, auto join) { return join_lanes(value, join); }, fault,
+            [&](int group, Range own, Range runs) { visit(group, own, runs, found); });
+        const int finder = __popc(warp_ballot(found.rows.count > 0) - 1) % WARP;
+        return {shuffle(found.expert, finder),
+                {shuffle(found.rows.begin, finder), shuffle(found.rows.count, finder)}};
+    }
+
+    template <bool RUNS>
+    DEVICE Range find_range(int expert, uint32_t *fault) const {
+        if (first_row)
+            return entry(RUNS ? first_run : first_row, expert + 1);
+        const auto is_wanted = [&](int group, Range own, Range runs, Run &found) {
+            if (group == expert + 1)
+                found.rows = RUNS ? runs : own;
+        };
+        return search(fault, is_wanted).rows;
     }
 
     DEVICE static Range entry(const int32_t *table, int group) {

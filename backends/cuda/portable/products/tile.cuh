@@ -1,6 +1,6 @@
 /* What the main loops and the epilogues agree on.
  *
- * A block computes one tile of left right^T. A main loop (fma_loop.cuh or tensor_loop.cuh)
+ * A block computes one tile of left right^T. A main loop (fma_loop.cuh, tensor_loop.cuh or sm90's)
  * leaves the tile's f32 sums in shared memory, where an epilogue reads them by rows. So an epilogue
  * knows nothing of a vendor's fragments, and its accesses to global memory are whole lines.
  *
@@ -11,7 +11,8 @@
  *     LOOKS_AHEAD                       whether a loop has request(Factors), to start a tile early
  *     take(device, dtype)
  *     can_read(left, right)             given with contiguous rows
- *     microseconds(height, depth)       roughly what a tile takes with a processor to itself
+ *     microseconds(height, depth)       roughly what a tile takes with a processor to itself,
+ *                                       unless the kernel is given its own choice of tiles
  *     with_loop<LEFT_ACROSS, RIGHT_ACROSS>(dtype, body)    calls body(Tag<Loop>()) */
 #ifndef MOE_PORTABLE_PRODUCTS_TILE_CUH
 #define MOE_PORTABLE_PRODUCTS_TILE_CUH
@@ -92,16 +93,23 @@ struct Factors {
 
 /* ---- The order of tiles ---- */
 
+/* The most rows, columns and depth that a call gives to one tile. */
+struct TileLimits {
+    int height, width, depth;
+    int shared_bytes; /* of its block */
+};
+
 struct Place {
     int row, column; /* in tiles */
 };
 
+constexpr int BAND = 8;
+
 /* Blocks walk down bands of a few tiles, so that those at work together share both operands in the
  * cache. `number` is less than rows * columns. */
-DEVICE Place place_in_bands(unsigned number, int rows, int columns) {
-    constexpr int BAND = 8;
-    const int top = int(number / (BAND * columns)) * BAND, inside = int(number % (BAND * columns));
-    const int height = least(rows - top, BAND);
+DEVICE Place place_in_bands(unsigned number, int rows, int columns, int band = BAND) {
+    const int top = int(number / (band * columns)) * band, inside = int(number % (band * columns));
+    const int height = least(rows - top, band);
     return {top + inside % height, inside / height};
 }
 
@@ -142,7 +150,8 @@ struct TilePieces {
 inline int overlap_for(const moe_tensor &output, int64_t depth) {
     constexpr int LONG_DEPTH_BYTES = 768;
     const int element = moe_dtype_bytes(output.dtype);
-    return rows_aligned(output, VECTOR_BYTES) || depth * element >= LONG_DEPTH_BYTES
+    return output.dtype == MOE_F32 || rows_aligned(output, VECTOR_BYTES) ||
+                   depth * element >= LONG_DEPTH_BYTES
                ? 0
                : SECTOR_BYTES / element;
 }

@@ -56,6 +56,46 @@ DEVICE void write_rows(Rows<T> out, int rows, TilePiece piece, Compute compute) 
     }
 }
 
+/* Likewise in f32, where pieces do not overlap. A thread keeps to one column, and so has little to
+ * work out for each row. */
+template <int THREADS, class Compute>
+DEVICE void write_rows(Rows<float> out, int rows, TilePiece piece, Compute compute) {
+    constexpr int N = VECTOR_LENGTH<float>, SECTOR = SECTOR_BYTES / sizeof(float);
+    const auto corner = uint32_t(reinterpret_cast<uintptr_t>(out.data) / sizeof(float));
+    if ((corner | uint32_t(out.stride) | piece.own) % N == 0) {
+        const int shift = 32 - __clz(piece.own / N - 1);
+        const int top = threadIdx.x >> shift, column = (threadIdx.x & ((1 << shift) - 1)) * N;
+        const int step = (THREADS / 4 >> shift) * 4; /* such rows' sums are permuted alike */
+        const int count = ((rows - top + step - 1) << shift) / THREADS;
+        float *to = out[top] + column;
+#pragma unroll 4
+        for (int i = 0; i < (column < piece.own ? count : 0); i++, to += step * out.stride) {
+            float values[N];
+            compute(top + i * step, column, true, values);
+            Vector<float, N>::of(values).stream(to);
+        }
+        return;
+    }
+
+    /* A warp takes one line of the rows that start alike in their sectors. The lanes that the first
+     * line has before a row's start go round to its end. */
+    const int lines = ceil_div(piece.own, WARP);
+#pragma unroll 1
+    for (int job = warp_id(); job < lines * SECTOR; job += THREADS / WARP) {
+        const int top = job % SECTOR, early = (corner + top * uint32_t(out.stride)) % SECTOR;
+        int column = job / SECTOR * WARP + lane_id() - early;
+        column += column < 0 ? lines * WARP : 0;
+        const int count = column < piece.own ? (rows - top + SECTOR - 1) / SECTOR : 0;
+        float *to = out[top] + column;
+#pragma unroll 4
+        for (int i = 0; i < count; i++, to += SECTOR * out.stride) {
+            float value[1];
+            compute(top + i * SECTOR, column, false, value);
+            *to = value[0];
+        }
+    }
+}
+
 /* The plain result: out = the sums from column `first` on, or out += those. */
 template <int THREADS, class T>
 DEVICE void write_sums(Rows<T> out, int rows, TilePiece piece, int first = 0,

@@ -1,0 +1,151 @@
+/* Chooses the tiles of an f32 product, and the cuts of its depth, by the time that they would take.
+ *
+ * Small tiles and short cuts spread the work evenly, and leave little for the last block to finish
+ * alone. But a small tile loads more for each multiply-add, and each cut has sums to be added. */
+#ifndef MOE_PORTABLE_PRODUCTS_FMA_TILES_CUH
+#define MOE_PORTABLE_PRODUCTS_FMA_TILES_CUH
+
+#include <initializer_list>
+
+#include "fma_loop.cuh"
+#include "row_product.cuh"
+
+class FmaTiles {
+    /* Microseconds, fitted to an H100. */
+    static constexpr double SUM = 4.5e-6, LOAD = 1.4e-4;  /* a multiply-add; an operand's element */
+    static constexpr double BLOCK = 0.5, RESULT = 1.2e-4; /* a block's start; a result's way out */
+    static constexpr double LAUNCH = 2.2, PARTIAL = 2.2e-6; /* of the kernel that adds the cuts */
+    static constexpr double CUT = 0.07;                     /* that one thread adds in its turn */
+
+    /* A block with a processor to itself is this much slower than its share of a full one. The last
+     * of many is alone for about this part of its time. */
+    static constexpr double ALONE = 1.5, TAIL = 0.57;
+
+    /* With this many of the largest tiles for each processor, nothing else is worth a thought. */
+    static constexpr double PLENTY = 64;
+
+    struct Size {
+        double height, width, depth;
+
+        /* For one step of the depth. */
+        double microseconds() const {
+            const double tall = most(height, 16), wide = most(width, 16);
+            return most(tall * wide, 32 * 32) * SUM + (tall + wide) * LOAD;
+        }
+    };
+
+    /* A call in tiles of one size. */
+    struct Work {
+        double tiles;
+        Size mean, largest;
+        double spare_cuts; /* on average, as each expert's rows end in a short one */
+        double each_cut;
+    };
+
+    const gpu_device &device;
+    TileLimits best = {};
+    double soonest = INFINITY;
+
+    explicit FmaTiles(const gpu_device &device) : device(device) {}
+
+    /* Blocks that start while an earlier kernel still runs crowd onto the processors that it has
+     * left. If they are few, each claims enough shared memory to keep them evenly spread. */
+    int shared_bytes(double sharers) const {
+        constexpr int UNIT = 1024;
+        if (sharers >= fused::BLOCKS)
+            return fused::RING;
+        return most((device.shared_bytes / (int(sharers) + 1) / UNIT + 2) * UNIT, fused::RING);
+    }
+
+    /* Tries no cuts, those that just fill each number of places, and those that cost as much as
+     * they save. Returns whether to try smaller tiles. */
+    bool consider(int height, int width, const Work &work) {
+        const double share = work.tiles / device.processors, depth = work.mean.depth;
+        const double mean_step = work.mean.microseconds(),
+                     slowest_step = work.largest.microseconds();
+        const double sums = work.mean.height * work.mean.width, ends = BLOCK + sums * RESULT;
+        const double added = work.tiles * sums * PARTIAL + work.each_cut;
+        const double uncut = ALONE * depth * slowest_step;
+        const auto filling = [&](int places) { return floor(places / share - work.spare_cuts); };
+        for (const double wanted :
+             {1.0, filling(1), filling(2), filling(3), round(sqrt(uncut / added)),
+              round(sqrt(TAIL * uncut / (added + share * ends)))}) {
+            double length = ceil((wanted < 2 ? work.largest.depth : depth / wanted) / fused::DEEP) *
+                            fused::DEEP;
+            if (wanted != 1 && (wanted < 2 || length >= depth))
+                continue;
+            const bool is_cut = length < depth;
+            const double cuts = !is_cut               ? 1
+                                : work.spare_cuts > 0 ? depth / length + work.spare_cuts
+                                                      : ceil(depth / length);
+            const double sharers = ceil(share * cuts), mean = depth / cuts * mean_step + ends;
+            const double slowest = least(length, work.largest.depth) * slowest_step;
+            const double alone = ALONE * slowest + ends;
+            const double time =
+                (sharers <= fused::BLOCKS ? most(alone, slowest + ends + (sharers - 1) * mean)
+                                          : share * cuts * mean + TAIL * alone) +
+                (is_cut ? LAUNCH + cuts * added : 0);
+            if (time < soonest)
+                soonest = time,
+                best = {height, width, int(least(length, INT32_MAX)), shared_bytes(sharers)};
+        }
+        return share < PLENTY;
+    }
+
+    /* The mean and the largest corner along an edge of `total` in `count` tiles. Corners go in
+     * steps of 16. */
+    static double mean_edge(double total, double count, double longest) {
+        return least(total / count + 8, longest);
+    }
+
+    /* About the most rows that one of the experts has, under chance and some skew. */
+    static double busiest(double rows, double experts) {
+        const double mean = rows / experts;
+        return most(least(mean * (2 + sqrt(experts)) / 3 + 3 * sqrt(mean) + 1, rows), 1);
+    }
+
+    /* Tries work_of(height, width) from the largest tiles down. */
+    template <class WorkOf>
+    TileLimits choose(int shortest, WorkOf work_of) {
+        for (int width = TILE; width >= TILE / 4; width -= TILE / 4)
+            for (int height = fused::HEIGHT; height >= shortest; height -= fused::HEIGHT / 4)
+                if (!consider(height, width, work_of(height, width)))
+                    return best;
+        return best;
+    }
+
+  public:
+    template <class PiecesOf>
+    static TileLimits of_rows(const gpu_device &device, const RowOperands &operands,
+                              PiecesOf pieces_of) {
+        const double outputs = double(operands.w.shape[1]), rows = double(operands.rows());
+        const double depth = double(most<int64_t>(operands.w.shape[2], 1));
+        const double most_rows = busiest(rows, double(operands.w.shape[0]));
+        return FmaTiles(device).choose(fused::HEIGHT / 4, [&](int height, int width) {
+            const double runs = double(most<int64_t>(operands.runs(height).likely(), 1));
+            const double pieces = pieces_of(width), tallest = least(most_rows, height);
+            return Work{runs * pieces,
+                        {mean_edge(rows, runs, tallest), mean_edge(outputs, pieces, width), depth},
+                        {tallest, least(outputs, width), depth},
+                        0,
+                        CUT};
+        });
+    }
+
+    static TileLimits of_columns(const gpu_device &device, const moe_tensor &dw, int64_t rows) {
+        const double experts = double(dw.shape[0]), tall = double(dw.shape[1]),
+                     wide = double(dw.shape[2]);
+        const double deepest = busiest(double(rows), experts);
+        return FmaTiles(device).choose(fused::HEIGHT / 2, [&](int height, int width) {
+            const double down = ceil(tall / height), along = ceil(wide / width);
+            return Work{experts * down * along,
+                        {mean_edge(tall, down, height), mean_edge(wide, along, width),
+                         double(rows) / experts},
+                        {least(tall, height), least(wide, width), deepest},
+                        experts > 1 ? 0.5 : 0,
+                        0};
+        });
+    }
+};
+
+#endif
