@@ -1,7 +1,7 @@
 /* plan for as many experts as a block can have threads: one cluster if the work is small, or else a
  * launch that counts and one that places. */
 #include "kernels.h"
-#include "plan.cuh"
+#include "plans/block.cuh"
 
 namespace {
 

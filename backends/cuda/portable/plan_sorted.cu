@@ -1,7 +1,7 @@
 /* The maps of a finished sort. One launch clears them. In a second, a thread takes one place of the
  * order, finds its expert by binary search, and writes its slot and row into the maps. */
 #include "kernels.h"
-#include "plan_sorted.cuh"
+#include "plans/sorted.cuh"
 
 namespace {
 

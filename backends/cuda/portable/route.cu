@@ -1,8 +1,8 @@
-/* Logits to ids and weights through the sieve, which leaves to route_merge.cu the calls that are
+/* Logits to ids and weights through the sieve, which leaves to routing/merge.cu the calls that are
  * sooner done there; or by a warp a token, which takes any call. */
 #include "kernels.h"
-#include "route_merge.cuh"
-#include "route_sieve.cuh"
+#include "routing/merge.cuh"
+#include "routing/sieve.cuh"
 
 namespace {
 

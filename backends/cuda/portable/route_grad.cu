@@ -5,8 +5,8 @@
 #include <initializer_list>
 
 #include "kernels.h"
-#include "route_team.cuh"
-#include "route_tile.cuh"
+#include "routing/team.cuh"
+#include "routing/tile.cuh"
 #include "tiling.cuh"
 
 namespace {

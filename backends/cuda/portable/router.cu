@@ -4,8 +4,8 @@
  * A thread has at most one slot, and few keys. With more, launches on every processor are sooner.
  */
 #include "kernels.h"
-#include "plan.cuh"
-#include "route_sieve.cuh"
+#include "plans/block.cuh"
+#include "routing/sieve.cuh"
 
 namespace {
 

@@ -3,8 +3,8 @@
 set(MOE_PORTABLE_RUNTIME ${CMAKE_CURRENT_LIST_DIR}/runtime.c ${CMAKE_CURRENT_LIST_DIR}/current.c)
 set(MOE_PORTABLE_KERNELS
   probe.cu
-  route.cu route_merge.cu route_grad.cu router.cu
-  plan.cu plan_windows.cu plan_chunks.cu plan_sorted.cu plan_sorted_windows.cu
+  route.cu routing/merge.cu route_grad.cu router.cu
+  plan.cu plans/windows.cu plan_chunks.cu plan_sorted.cu plans/sorted_windows.cu
   gather.cu gather_by_token.cu combine.cu combine_by_slot.cu
   combine_wgrad.cu combine_wgrad_by_token.cu act.cu act_grad.cu
   matmul.cu matmul_wgrad.cu matmul_act.cu matmul_act_grad.cu

@@ -3,7 +3,7 @@
 #define MOE_SM90_DECODE_CALL_CUH
 
 #include "access.cuh"
-#include "portable/route.cuh"
+#include "portable/routing/router.cuh"
 #include "ptx.cuh"
 #include "wgmma.cuh"
 

@@ -10,11 +10,11 @@
  *     assign(exists, word, key, row)  hears an item's row, and returns it or NO_ROW
  *     put(sorted)                     takes some of a thread's rows and words, in the new order
  */
-#ifndef MOE_PORTABLE_PLAN_TILE_CUH
-#define MOE_PORTABLE_PLAN_TILE_CUH
+#ifndef MOE_PORTABLE_PLANS_TILE_CUH
+#define MOE_PORTABLE_PLANS_TILE_CUH
 
-#include "elements.cuh"
-#include "warp.cuh"
+#include "../elements.cuh"
+#include "../warp.cuh"
 
 /* A block has a thread for each key, so it is larger than usual where keys are many. */
 constexpr int PLAN_THREADS = 512, MOST_PLAN_THREADS = 1024;

@@ -1,12 +1,12 @@
-/* How route_merge.cu shares out a call. */
-#ifndef MOE_PORTABLE_ROUTE_MERGE_CUH
-#define MOE_PORTABLE_ROUTE_MERGE_CUH
+/* How merge.cu shares out a call. */
+#ifndef MOE_PORTABLE_ROUTING_MERGE_CUH
+#define MOE_PORTABLE_ROUTING_MERGE_CUH
 
-#include "route.cuh"
-#include "route_leaders.cuh"
-#include "route_team.cuh"
-#include "route_tile.cuh"
-#include "tiling.cuh"
+#include "../tiling.cuh"
+#include "leaders.cuh"
+#include "router.cuh"
+#include "team.cuh"
+#include "tile.cuh"
 
 struct MergeLayout {
     /* More cells a thread spread its fixed costs wider, but leave room for fewer threads. */

@@ -2,10 +2,10 @@
  *
  * It is laid out so that aligned runs of the matrix are aligned runs of cells. If the matrix is
  * contiguous, its runs take no notice of where rows end, so odd rows cost no more than others. */
-#ifndef MOE_PORTABLE_ROUTE_TILE_CUH
-#define MOE_PORTABLE_ROUTE_TILE_CUH
+#ifndef MOE_PORTABLE_ROUTING_TILE_CUH
+#define MOE_PORTABLE_ROUTING_TILE_CUH
 
-#include "divisor.cuh"
+#include "../divisor.cuh"
 #include "scores.cuh"
 
 /* That of every tile but the last. */

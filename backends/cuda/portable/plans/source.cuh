@@ -1,8 +1,8 @@
 /* Reading the local experts of slots, and checking all that decides them. */
-#ifndef MOE_PORTABLE_PLAN_SLOTS_CUH
-#define MOE_PORTABLE_PLAN_SLOTS_CUH
+#ifndef MOE_PORTABLE_PLANS_SOURCE_CUH
+#define MOE_PORTABLE_PLANS_SOURCE_CUH
 
-#include "plan_tile.cuh"
+#include "tile.cuh"
 
 /* values[i] = *at(typed, i) where has(i), and else -1. One too wide for an int is out of range. */
 template <int N, class Has, class At>

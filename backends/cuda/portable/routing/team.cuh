@@ -1,6 +1,6 @@
 /* The threads that share a token: some lanes of a warp, a block, or the blocks of a cluster. */
-#ifndef MOE_PORTABLE_ROUTE_TEAM_CUH
-#define MOE_PORTABLE_ROUTE_TEAM_CUH
+#ifndef MOE_PORTABLE_ROUTING_TEAM_CUH
+#define MOE_PORTABLE_ROUTING_TEAM_CUH
 
 #include "scores.cuh"
 

@@ -4,11 +4,11 @@
  * A lane holds some of its token's keys in registers, and takes the maxima of eight parts of them.
  * The K-th largest of the team's maxima is a threshold that at least K keys reach, and seldom many
  * more. Only those candidates are ranked. */
-#ifndef MOE_PORTABLE_ROUTE_SIEVE_CUH
-#define MOE_PORTABLE_ROUTE_SIEVE_CUH
+#ifndef MOE_PORTABLE_ROUTING_SIEVE_CUH
+#define MOE_PORTABLE_ROUTING_SIEVE_CUH
 
-#include "route_ranking.cuh"
-#include "route_sort.cuh"
+#include "ranking.cuh"
+#include "sort.cuh"
 
 /* A bitonic sort, largest first, over each aligned run of `lanes` lanes that are sorted already. */
 template <int HALF = 1, int N>

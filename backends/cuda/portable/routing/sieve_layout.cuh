@@ -1,10 +1,10 @@
 /* How the sieve shares out a token's experts. */
-#ifndef MOE_PORTABLE_ROUTE_SIEVE_LAYOUT_CUH
-#define MOE_PORTABLE_ROUTE_SIEVE_LAYOUT_CUH
+#ifndef MOE_PORTABLE_ROUTING_SIEVE_LAYOUT_CUH
+#define MOE_PORTABLE_ROUTING_SIEVE_LAYOUT_CUH
 
-#include "route.cuh"
-#include "route_team.cuh"
-#include "tiling.cuh"
+#include "../tiling.cuh"
+#include "router.cuh"
+#include "team.cuh"
 
 /* The keys that a lane holds at a time. It has the registers for the most only if they are logits.
  */

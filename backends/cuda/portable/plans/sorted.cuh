@@ -1,9 +1,9 @@
 /* The operands of plan_sorted, for its kernels. */
-#ifndef MOE_PORTABLE_PLAN_SORTED_CUH
-#define MOE_PORTABLE_PLAN_SORTED_CUH
+#ifndef MOE_PORTABLE_PLANS_SORTED_CUH
+#define MOE_PORTABLE_PLANS_SORTED_CUH
 
-#include "divisor.cuh"
-#include "slots.cuh"
+#include "../divisor.cuh"
+#include "../slots.cuh"
 
 /* Places of the order that get consecutive rows. */
 struct Stretch {

@@ -1,12 +1,12 @@
 /* A token's scores p, from its logits. */
-#ifndef MOE_PORTABLE_SCORES_CUH
-#define MOE_PORTABLE_SCORES_CUH
+#ifndef MOE_PORTABLE_ROUTING_SCORES_CUH
+#define MOE_PORTABLE_ROUTING_SCORES_CUH
 
 #include <float.h>
 #include <math.h>
 
-#include "elements.cuh"
-#include "warp.cuh"
+#include "../elements.cuh"
+#include "../warp.cuh"
 
 constexpr float RENORMALIZE_EPSILON = 1e-20f;
 

@@ -3,10 +3,10 @@
  * A block sorts a run of the slots. The blocks of a cluster send each other their counts. With
  * several clusters a launch before has done that and left the sums in a table, so that no block
  * waits for one that may not be running. */
-#ifndef MOE_PORTABLE_PLAN_CUH
-#define MOE_PORTABLE_PLAN_CUH
+#ifndef MOE_PORTABLE_PLANS_BLOCK_CUH
+#define MOE_PORTABLE_PLANS_BLOCK_CUH
 
-#include "plan_maps.cuh"
+#include "maps.cuh"
 
 struct Plan : PlanCall {
     int slots_per_block;

@@ -1,6 +1,6 @@
 /* One token's routing by one warp, with every option and at any size. */
-#ifndef MOE_PORTABLE_ROUTE_CUH
-#define MOE_PORTABLE_ROUTE_CUH
+#ifndef MOE_PORTABLE_ROUTING_ROUTER_CUH
+#define MOE_PORTABLE_ROUTING_ROUTER_CUH
 
 #include "scores.cuh"
 #include "select.cuh"

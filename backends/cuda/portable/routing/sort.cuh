@@ -1,9 +1,9 @@
 /* Sorting networks over registers. All put the largest first. */
-#ifndef MOE_PORTABLE_ROUTE_SORT_CUH
-#define MOE_PORTABLE_ROUTE_SORT_CUH
+#ifndef MOE_PORTABLE_ROUTING_SORT_CUH
+#define MOE_PORTABLE_ROUTING_SORT_CUH
 
-#include "launch.cuh"
-#include "warp.cuh"
+#include "../launch.cuh"
+#include "../warp.cuh"
 
 DEVICE float larger_of(float a, float b) { return fmaxf(a, b); }
 DEVICE float smaller_of(float a, float b) { return fminf(a, b); }

@@ -1,10 +1,10 @@
 /* The operands of plan, and how its kernels write the maps. */
-#ifndef MOE_PORTABLE_PLAN_MAPS_CUH
-#define MOE_PORTABLE_PLAN_MAPS_CUH
+#ifndef MOE_PORTABLE_PLANS_MAPS_CUH
+#define MOE_PORTABLE_PLANS_MAPS_CUH
 
-#include "divisor.cuh"
-#include "plan_slots.cuh"
-#include "search.cuh"
+#include "../divisor.cuh"
+#include "../search.cuh"
+#include "source.cuh"
 
 struct PlanCall {
     SlotSource source;

@@ -1,8 +1,8 @@
 /* A team's candidates in shared memory, ranked exactly: each by counting the ones above it. */
-#ifndef MOE_PORTABLE_ROUTE_RANKING_CUH
-#define MOE_PORTABLE_ROUTE_RANKING_CUH
+#ifndef MOE_PORTABLE_ROUTING_RANKING_CUH
+#define MOE_PORTABLE_ROUTING_RANKING_CUH
 
-#include "route_sieve_layout.cuh"
+#include "sieve_layout.cuh"
 
 /* A candidate as a number that is the larger the better it is. A difference keeps its sign. */
 struct Entry {

@@ -3,10 +3,10 @@
  * In the first launch a block takes a tile of the places. It writes their rows' maps, and lists
  * their slots and rows by window of the slots. In the second a block collects a window from all the
  * tiles in shared memory, and writes it in order. */
-#include "kernels.h"
-#include "plan_sorted.cuh"
-#include "search.cuh"
-#include "segments.cuh"
+#include "../kernels.h"
+#include "../search.cuh"
+#include "../segments.cuh"
+#include "sorted.cuh"
 
 namespace {
 

@@ -1,10 +1,10 @@
 /* An exact top-k by one warp, for any number of candidates. */
-#ifndef MOE_PORTABLE_SELECT_CUH
-#define MOE_PORTABLE_SELECT_CUH
+#ifndef MOE_PORTABLE_ROUTING_SELECT_CUH
+#define MOE_PORTABLE_ROUTING_SELECT_CUH
 
 #include <math.h>
 
-#include "warp.cuh"
+#include "../warp.cuh"
 
 /* A float as an unsigned integer of the same order, with -0 equal to 0. */
 DEVICE uint32_t ordered_bits(float value) {

@@ -4,9 +4,9 @@
  * in proportion to its slots, so that no routing leaves the work to a few. They count its experts
  * in a second launch, and place its slots in a third. Where counts are rounded up, a launch between
  * those two sums the rows of each window. */
-#include "kernels.h"
-#include "plan_maps.cuh"
-#include "segments.cuh"
+#include "../kernels.h"
+#include "../segments.cuh"
+#include "maps.cuh"
 
 namespace {
 

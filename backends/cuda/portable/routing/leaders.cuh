@@ -2,11 +2,11 @@
  *
  * They lie in the registers of one lane, or of an aligned run of lanes that keep them together.
  * Every function is for the whole warp. */
-#ifndef MOE_PORTABLE_ROUTE_LEADERS_CUH
-#define MOE_PORTABLE_ROUTE_LEADERS_CUH
+#ifndef MOE_PORTABLE_ROUTING_LEADERS_CUH
+#define MOE_PORTABLE_ROUTING_LEADERS_CUH
 
-#include "route_sort.cuh"
-#include "warp.cuh"
+#include "../warp.cuh"
+#include "sort.cuh"
 
 /* The words that a lane keeps. Only lanes that keep the most do so together. */
 constexpr int FEWEST_KEPT = 4, MOST_KEPT = 16;

@@ -5,8 +5,8 @@
  * leading bits of its key, and then its id. The lanes merge the words into their leaders a chunk at
  * a time. A word holds all of a 16-bit logit; other keys that it does not tell apart are put in
  * order afterwards. */
-#include "kernels.h"
-#include "route_merge.cuh"
+#include "../kernels.h"
+#include "merge.cuh"
 
 namespace {
 
