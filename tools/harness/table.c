@@ -169,6 +169,8 @@ const family large_families[] = {
     {16, WGRAD " dtype=f32 T=300 K=2 E=300 H={16|30|44|64|78|92|128} I={16|30|44|64|78|92|128}"},
     {12, "{" MATMUL_ACT "|" MATMUL_ACT_GRAD "} dtype=f32 H={520|1027} I={7|72|150} K=1"
          " {counts=3,0,40|counts=5,9 lead=2 T=20} {|shift=1} {||values=nan}"},
+    /* Unaligned f32 operands that are read often enough to be padded. */
+    {8, PRODUCT " dtype=f32 T=700 K=8 E=8 {H=131 I=395|H=259 I=125}"},
     /* Offsets that a warp walks in several turns, and that need tables; then long sums. */
     {8, PRODUCT FLOATS " H=16 I=8 T=90 K=2 E={31|62|190|191|1030} {||bad=offsets|bad=order}"},
     {4, WGRAD " dtype=f32 K=1 {T=9000 E=3 H=9 I=5|T=3000 E=2 H=260 I=264} routing=skewed"},

@@ -9,11 +9,13 @@
 
 namespace fused {
 
+/* What a copy costs, in the time lost by each read of a word. */
+inline double copy_of(const moe_tensor &tensor) { return 2 * double(moe_elements(&tensor)); }
+
 /* `stored` has contiguous rows, and the tiles read this many of its elements in all. */
 inline bool wants_copy(const moe_tensor &stored, double reads) {
-    constexpr double COPY = 2, LAUNCH = 1.5e6; /* in the time lost by each read of a word */
-    return !has_short_stride(stored) ||
-           (!in_vectors(stored) && reads > COPY * double(moe_elements(&stored)) + LAUNCH);
+    constexpr double LAUNCH = 1.5e6; /* in the same unit */
+    return !has_short_stride(stored) || (!in_vectors(stored) && reads > copy_of(stored) + LAUNCH);
 }
 
 /* Each tile along one edge of a product reads all of the other edge's operand. */
@@ -25,9 +27,12 @@ template <class Args, moe_tensor Args::*X>
 void pad_rows(Args &args, Padding &padding) {
     moe_tensor &x = args.*X, &w = args.w;
     const int64_t rows = (moe_present(&args.index) ? args.index : x).shape[0];
-    const bool copies_w = wants_copy(as_stored(w), reads_of(w.shape[2], w.shape[1], rows, HEIGHT));
-    const bool deepens = copies_w && !is_transposed(w) && w.shape[2] % FOUR != 0;
-    if (deepens || wants_copy(x, reads_of(w.shape[2], rows, w.shape[1], TILE)))
+    const bool copies_x = wants_copy(x, reads_of(w.shape[2], rows, w.shape[1], TILE));
+    /* A copy of w that is deeper needs one of x too. */
+    const bool takes_x = !copies_x && !is_transposed(w) && w.shape[2] % FOUR != 0;
+    const double reads = reads_of(w.shape[2], w.shape[1], rows, HEIGHT);
+    const bool copies_w = wants_copy(as_stored(w), takes_x ? reads - copy_of(x) : reads);
+    if (copies_x || (copies_w && takes_x))
         padding.widen(x);
     if (copies_w)
         padding.widen(w);

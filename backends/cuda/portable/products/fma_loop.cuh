@@ -28,8 +28,9 @@ struct Share {
         return (i & -together(i)) * LANES + lane * together(i) + i % together(i);
     }
 
-    /* values[k][i] = position i's element at the depth FOUR * step + k. */
-    DEVICE void read(const unsigned char *slice, int step, float (&values)[FOUR][COUNT]) const {
+    /* values[k][i] = position i's element at the depth FOUR * step + k, in the slice that starts
+     * this far into the ring. */
+    DEVICE void read(int slice, int step, float (&values)[FOUR][COUNT]) const {
         if constexpr (ACROSS) {
             const auto offset = [](unsigned at) { return at / DEEP * DEEP * DEEP + at % DEEP; };
 #pragma unroll
@@ -37,12 +38,14 @@ struct Share {
 #pragma unroll
                 for (int i = 0; i < COUNT; i += together(i))
                     copy_floats(values[k] + i,
-                                reinterpret_cast<const float *>(slice) + (FOUR * step + k) * DEEP +
-                                    offset(lane * together(i)) + offset(i * LANES),
+                                reinterpret_cast<const float *>(dynamic_shared() + slice) +
+                                    (FOUR * step + k) * DEEP + offset(lane * together(i)) +
+                                    offset(i * LANES),
                                 together(i));
         } else {
-            const auto *const own =
-                reinterpret_cast<const float *>(slice + vector_offset(lane, step));
+            const auto *const own = reinterpret_cast<const float *>(
+                dynamic_shared() +
+                (settled(uint32_t(slice + vector_offset(lane, 0))) ^ step * VECTOR_BYTES));
 #pragma unroll
             for (int i = 0; i < COUNT; i++) {
                 const Quad quad = Quad::load(own + i * LANES * DEEP);
@@ -82,7 +85,7 @@ class Patch {
                                                                 lane_id() / 2 % 8};
     Sums &sums; /* by rows */
 
-    DEVICE void multiply_step(const unsigned char *left, const unsigned char *right, int step) {
+    DEVICE void multiply_step(int left, int right, int step) {
         float lefts[FOUR][ROWS], rights[FOUR][COLUMNS];
         rows.read(left, step, lefts);
         columns.read(right, step, rights);
@@ -103,7 +106,7 @@ class Patch {
     DEVICE explicit Patch(Sums &sums) : sums(sums) {}
 
     /* Few sums take two steps together, to hide the latency of their loads. */
-    DEVICE void multiply(const unsigned char *left, const unsigned char *right, int steps) {
+    DEVICE void multiply(int left, int right, int steps) {
         constexpr int TOGETHER = ROWS * COLUMNS > 16 ? 1 : 2;
         int step = 0;
 #pragma unroll 1
@@ -229,7 +232,7 @@ struct FmaLoop : FmaLoops {
             filling = current;
             if (slice >= 0)
                 with_patch([&](auto patch) {
-                    patch.multiply(ring + current, ring + current + left_bytes,
+                    patch.multiply(current, current + left_bytes,
                                    least(steps - slice * LINE_VECTORS, LINE_VECTORS));
                 });
         }

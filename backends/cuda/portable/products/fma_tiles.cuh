@@ -21,6 +21,9 @@ class FmaTiles {
      * of many is alone for about this part of its time. */
     static constexpr double ALONE = 1.5, TAIL = 0.57;
 
+    /* On the busiest processor, the blocks are this far from the mean towards the slowest. */
+    static constexpr double UNLUCKY = 0.3;
+
     /* With this many of the largest tiles for each processor, nothing else is worth a thought. */
     static constexpr double PLENTY = 64;
 
@@ -80,9 +83,10 @@ class FmaTiles {
                                                       : ceil(depth / length);
             const double sharers = ceil(share * cuts), mean = depth / cuts * mean_step + ends;
             const double slowest = least(length, work.largest.depth) * slowest_step;
+            const double neighbour = mean + UNLUCKY * (slowest + ends - mean);
             const double alone = ALONE * slowest + ends;
             const double time =
-                (sharers <= fused::BLOCKS ? most(alone, slowest + ends + (sharers - 1) * mean)
+                (sharers <= fused::BLOCKS ? most(alone, slowest + ends + (sharers - 1) * neighbour)
                                           : share * cuts * mean + TAIL * alone) +
                 (is_cut ? LAUNCH + cuts * added : 0);
             if (time < soonest)
