@@ -3,7 +3,7 @@
  * A stage has a line of 64 elements for each position of the tile's two edges, or for an operand
  * stored across the depth, 64 lines for each 64 positions. The nine aligned chunks that cover a
  * line are copied, and one thread then shifts it into place. So a first chunk may start before its
- * row does, but nothing is read past a row's end. */
+ * row does. A line whose last chunk would pass the matrix's end is read by elements instead. */
 #ifndef MOE_SM90_LINES_CUH
 #define MOE_SM90_LINES_CUH
 
@@ -69,6 +69,22 @@ class Line {
         copy_up_to_16(to, chunk_at(in_first_row, row), row < 0 ? 0 : bytes);
     }
 
+    DEVICE uint64_t start() const { return origin + uint64_t(uint32_t(source)) * stride(); }
+
+    DEVICE bool is_last() const {
+        const uint64_t end = reinterpret_cast<uint64_t>(operand.matrix.data) +
+                             uint64_t(uint32_t(operand.stored_rows - 1)) * stride() +
+                             uint64_t(operand.stored_columns) * ELEMENT_BYTES;
+        return uint32_t(source) < uint32_t(operand.stored_rows) &&
+               start() + least(columns, BOX) * ELEMENT_BYTES > (end & -uint64_t(VECTOR_BYTES));
+    }
+
+    /* Whether all the warp's lines are whole chunks. */
+    DEVICE bool in_chunks() const { return aligned && !is_clipped(); }
+    DEVICE bool is_clipped() const {
+        return warp_ballot(columns < BOX && (!aligned || columns % CHUNK != 0));
+    }
+
   public:
     /* Of an operand with contiguous rows. */
     static bool can_read(const moe_tensor &operand) {
@@ -107,8 +123,10 @@ class Line {
         constexpr int AT_ONCE = WARP / BOX_CHUNKS;
         if (!wanted)
             return;
-        const int own =
+        int own =
             operand.index ? checked_index(source, operand.stored_rows, operand.fault) : source;
+        if (!in_chunks() && is_last())
+            own = -1;
         const int chunk = lane_id() % BOX_CHUNKS, first = lane_id() / BOX_CHUNKS;
         const uint32_t top = shared_address(lines) + box_offset((number & -WARP) + first, chunk);
         /* Behind a shuffle, the compiler cannot take this sum apart and redo it in every copy. */
@@ -119,7 +137,7 @@ class Line {
                 copy((top ^ line % BOX_CHUNKS * VECTOR_BYTES) + line * BOX_ROW_BYTES,
                      shuffle(own, first + line));
         };
-        if (warp_ballot(columns < BOX && (!aligned || columns % CHUNK != 0))) {
+        if (is_clipped()) {
             each_line(
                 [&](uint32_t to, int row) { copy_clipped(to, from, row, chunk * VECTOR_BYTES); });
         } else {
@@ -135,12 +153,21 @@ class Line {
 
     /* Once the copies have landed. */
     DEVICE void shift_into_place(unsigned char *lines, const uint4 *ninths) const {
-        if (!wanted || aligned)
+        if (!wanted || in_chunks())
             return;
         const auto place = [&](int chunk) {
             return reinterpret_cast<uint4 *>(lines +
                                              (box_offset(number, 0) ^ chunk * VECTOR_BYTES));
         };
+        if (is_last()) {
+#pragma unroll 4
+            for (int i = 0; i < least(columns, BOX); i++)
+                reinterpret_cast<uint16_t *>(place(i / CHUNK))[i % CHUNK] =
+                    reinterpret_cast<const uint16_t *>(start())[i];
+            return;
+        }
+        if (aligned)
+            return;
         const int shift = shift_at(source) / ELEMENT_BYTES;
         uint4 chunks[BOX_CHUNKS + 1];
 #pragma unroll
