@@ -105,6 +105,11 @@ def tiny_model(architecture, class_name, **settings):
         for experts in experts_of(model):
             for parameter in experts.parameters():
                 parameter.normal_(std=0.2)
+        # Hyper-connections start with equal streams. The gradients of their mixture then cancel,
+        # and rounding in eager's own result reaches the tolerance.
+        for name, parameter in model.named_parameters():
+            if name.endswith("hc.base"):
+                parameter.normal_()
     return model
 
 
