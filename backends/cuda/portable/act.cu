@@ -1,6 +1,6 @@
 /* a = activation(h), on the rows that experts own. */
 #include "activation.cuh"
-#include "gates.cuh"
+#include "gate_rows.cuh"
 #include "kernels.h"
 #include "patches.cuh"
 

@@ -1,7 +1,7 @@
 /* The gradient of scale[r] * activation(h[r]). dscale is f32 whatever the dtype, so the activation
  * never takes its fast form. */
 #include "activation.cuh"
-#include "gates.cuh"
+#include "gate_rows.cuh"
 #include "kernels.h"
 #include "row_sums.cuh"
 

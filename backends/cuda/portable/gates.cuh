@@ -1,9 +1,9 @@
-/* Where the gate and up values of N consecutive columns lie in a row of h, or of its gradient. They
- * fill two vectors, or one without a gate. */
+/* The gate and up values of N consecutive columns, and how they lie in a row of h or of its
+ * gradient: in two vectors, or one without a gate. */
 #ifndef MOE_PORTABLE_GATES_CUH
 #define MOE_PORTABLE_GATES_CUH
 
-#include "patches.cuh"
+#include "elements.cuh"
 
 template <int N>
 struct Gates {
@@ -11,50 +11,52 @@ struct Gates {
 };
 
 template <class T, int N>
-struct GateRows {
+struct GateLayout {
+    struct Vectors {
+        Vector<T, N> one, other;
+    };
+
     bool gated, interleaved;
-    int length; /* of h's elements, from one spot to the next */
-    PatchRows<T> first, second;
+    int length;   /* of h's elements, from one N columns to the next */
+    int to_other; /* likewise from the first vector to the second */
 
     /* `width` is I. */
-    DEVICE GateRows(Rows<T> h, const Patch &patch, int32_t layout, int width)
+    DEVICE GateLayout(int32_t layout, int width)
         : gated(layout != MOE_GATE_NONE), interleaved(layout == MOE_GATE_INTERLEAVED),
-          length(interleaved ? 2 * N : N),
-          first(patch.rows_of(h, length)), second{first.first + (interleaved ? N : width),
-                                                  first.stride} {}
+          length(interleaved ? 2 * N : N), to_other(interleaved ? N : width) {}
 
     /* Without a gate u is 1. */
-    DEVICE Gates<N> load(Spot spot) const {
-        const uint32_t element = spot.column * length;
-        const auto one = Vector<T, N>::load(first.at(spot.row, element));
+    DEVICE Vectors load(const T *from) const {
         float ones[N];
 #pragma unroll
         for (float &each : ones)
             each = 1.0f;
-        const auto other =
-            gated ? Vector<T, N>::load(second.at(spot.row, element)) : Vector<T, N>::of(ones);
+        return {Vector<T, N>::load(from),
+                gated ? Vector<T, N>::load(from + to_other) : Vector<T, N>::of(ones)};
+    }
+
+    DEVICE Gates<N> gates_of(const Vectors &h) const {
+        const auto both = [&](int i) { return i < N ? h.one[i] : h.other[i - N]; };
         Gates<N> gates;
 #pragma unroll
         for (int j = 0; j < N; j++) {
-            const auto both = [&](int i) { return i < N ? one[i] : other[i - N]; };
-            gates.g[j] = interleaved ? both(2 * j) : one[j];
-            gates.u[j] = interleaved ? both(2 * j + 1) : other[j];
+            gates.g[j] = interleaved ? both(2 * j) : h.one[j];
+            gates.u[j] = interleaved ? both(2 * j + 1) : h.other[j];
         }
         return gates;
     }
 
-    DEVICE void store(Spot spot, const Gates<N> &gates) const {
+    DEVICE void store(T *to, const Gates<N> &gates) const {
+        const auto both = [&](int i) { return i % 2 ? gates.u[i / 2] : gates.g[i / 2]; };
         float one[N], other[N];
 #pragma unroll
         for (int j = 0; j < N; j++) {
-            const auto both = [&](int i) { return i % 2 ? gates.u[i / 2] : gates.g[i / 2]; };
             one[j] = interleaved ? both(j) : gates.g[j];
             other[j] = interleaved ? both(N + j) : gates.u[j];
         }
-        const uint32_t element = spot.column * length;
-        Vector<T, N>::of(one).store(first.at(spot.row, element));
+        Vector<T, N>::of(one).store(to);
         if (gated)
-            Vector<T, N>::of(other).store(second.at(spot.row, element));
+            Vector<T, N>::of(other).store(to + to_other);
     }
 };
 

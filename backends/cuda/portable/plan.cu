@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(MOST_PLAN_THREADS) plan_sum(Plan plan, uint32_
     await_earlier_kernels();
     const uint32_t length = plan.source.local_experts, group = threadIdx.x / SUMMED_COLUMNS;
     const uint32_t own = threadIdx.x % SUMMED_COLUMNS, column = blockIdx.x * SUMMED_COLUMNS + own;
-    const Run run = Run::cut(column < length ? rows : 0, ceil_div(rows, GROUPS), group);
+    const ItemRun run = ItemRun::cut(column < length ? rows : 0, ceil_div(rows, GROUPS), group);
     int32_t *counts = plan.table + column, *earlier = counts + rows * length;
     int sum = 0;
 #pragma unroll 8

@@ -24,7 +24,7 @@ struct Progress {
 };
 
 template <class T, Major A, Major B>
-struct Team {
+struct MathTeam {
     static constexpr bool WEIGHT_GRADIENT = A == MN_MAJOR;
 
     const Product &product;
@@ -222,14 +222,15 @@ DEVICE void do_math(const Chain &chain, Shared &shared, int team) {
     if (team == 1)
         pass_turn(0);
     if (chain.links[0].weight_gradient)
-        return tiles.for_each(Team<T, MN_MAJOR, MN_MAJOR>{chain.links[0], shared, team, progress});
+        return tiles.for_each(
+            MathTeam<T, MN_MAJOR, MN_MAJOR>{chain.links[0], shared, team, progress});
 #pragma unroll 1
     for (int link = 0; link < chain.length; link++) {
         const Product &product = chain.links[link];
         if (product.b_major == K_MAJOR)
-            tiles.for_each(Team<T, K_MAJOR, K_MAJOR>{product, shared, team, progress});
+            tiles.for_each(MathTeam<T, K_MAJOR, K_MAJOR>{product, shared, team, progress});
         else
-            tiles.for_each(Team<T, K_MAJOR, MN_MAJOR>{product, shared, team, progress});
+            tiles.for_each(MathTeam<T, K_MAJOR, MN_MAJOR>{product, shared, team, progress});
     }
 }
 

@@ -34,7 +34,7 @@ struct Plan : PlanCall {
         return ::tile_bytes(steps, threads, source.local_experts);
     }
 
-    DEVICE Run run() const { return Run::cut(slots, slots_per_block, blockIdx.x); }
+    DEVICE ItemRun run() const { return ItemRun::cut(slots, slots_per_block, blockIdx.x); }
     DEVICE uint32_t first_slot() const { return run().begin; }
     DEVICE uint32_t end_slot() const { return run().end; }
 

@@ -24,11 +24,11 @@ constexpr int PLAN_WINDOW = PLAN_THREADS;
 
 constexpr uint32_t NO_ROW = ~0u;
 
-struct Run {
+struct ItemRun {
     uint32_t begin, end;
 
-    /* Run `number` of those of this length that cover `count` items. */
-    DEVICE static Run cut(uint32_t count, uint32_t length, uint32_t number) {
+    /* ItemRun `number` of those of this length that cover `count` items. */
+    DEVICE static ItemRun cut(uint32_t count, uint32_t length, uint32_t number) {
         const uint32_t begin = least(number * length, count);
         return {begin, least(begin + length, count)};
     }
@@ -41,7 +41,7 @@ struct Lane {
     int warps; /* that have any */
 
     /* Tiles of several steps are for blocks of a power of two. */
-    DEVICE Lane(Run run, int tile_steps, int least_steps = 1) {
+    DEVICE Lane(ItemRun run, int tile_steps, int least_steps = 1) {
         const uint32_t length = run.end - run.begin;
         uint32_t steps = tile_steps;
         warps = int(blockDim.x / WARP);
@@ -101,7 +101,7 @@ moe_status with_steps(int64_t length, int threads, int keys, const gpu_device &d
 
 /* Thread k gets the run's items with key k. */
 template <int STEPS, class Pass>
-DEVICE int count_run(const Pass &pass, Run run) {
+DEVICE int count_run(const Pass &pass, ItemRun run) {
     __shared__ uint32_t counts[MOST_PLAN_THREADS];
     counts[threadIdx.x] = 0;
     __syncthreads();
@@ -137,13 +137,13 @@ DEVICE uint32_t count_step(uint32_t &counter) {
 template <int STEPS, class Pass>
 struct Sorter {
     const Pass &pass;
-    Run run; /* from the tile on */
+    ItemRun run; /* from the tile on */
     Items<STEPS> items;
     int count;       /* thread k: the tile's items with key k */
     Scan<int> start; /* thread k: their first place; and the places in all */
 
     /* Gets as far with the first tile as it can without rows. */
-    DEVICE Sorter(const Pass &own, Run whole) : pass(own), run(whole) { count_tile(); }
+    DEVICE Sorter(const Pass &own, ItemRun whole) : pass(own), run(whole) { count_tile(); }
 
     /* Thread k gives the row of the run's first item with key k. */
     DEVICE void finish(uint32_t row) {

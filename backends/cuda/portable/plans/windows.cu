@@ -32,7 +32,7 @@ struct Windows {
 
 struct Listing {
     const Windows &windows;
-    Run run;
+    ItemRun run;
 
     DEVICE int keys() const { return windows.count; }
 
@@ -65,7 +65,7 @@ struct Listing {
 template <int STEPS>
 __global__ void __launch_bounds__(FILLING_THREADS, 1) plan_list(Windows windows) {
     await_earlier_kernels();
-    const Run run = Run::cut(windows.call.slots, windows.run_length, blockIdx.x);
+    const ItemRun run = ItemRun::cut(windows.call.slots, windows.run_length, blockIdx.x);
     const Listing pass = {windows, run};
     const bool one_tile = STEPS == 1 || windows.run_length <= STEPS * PLAN_THREADS;
     const int counted = one_tile ? 0 : count_run<STEPS>(pass, run);
@@ -124,8 +124,8 @@ struct FromList : Placing {
                   blockIdx.x - own.first_block, own.end_block - own.first_block},
           windows(all), standing(own) {}
 
-    DEVICE Run run() const {
-        return Run::cut(standing.slots, ceil_div(uint32_t(standing.slots), blocks), block);
+    DEVICE ItemRun run() const {
+        return ItemRun::cut(standing.slots, ceil_div(uint32_t(standing.slots), blocks), block);
     }
 
     template <int STEPS>

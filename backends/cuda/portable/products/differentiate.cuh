@@ -4,7 +4,7 @@
 #define MOE_PORTABLE_PRODUCTS_DIFFERENTIATE_CUH
 
 #include "../activation.cuh"
-#include "gate.cuh"
+#include "../gates.cuh"
 #include "matrix.h"
 #include "partials.cuh"
 #include "row_product.cuh"
@@ -35,10 +35,11 @@ struct Differentiate : PlainEpilogue {
     Differentiate(const Args &args, int longest, float *scratch)
         : PlainEpilogue{{outputs_of(args), longest, 0}}, options(args.activation),
           h(floats_of(args.h)), dh(floats_of(args.dh)), scaled_a(floats_of(args.scaled_a)),
-          scale(data_of<float>(args.scale)), partials{scratch_floats(args)
-                                                          ? scratch
-                                                          : data_of<float>(args.dscale),
-                                                      args.h.shape[0]} {}
+          scale(data_of<float>(args.scale)), partials{data_of<float>(args.dscale),
+                                                      args.h.shape[0]} {
+        if (scratch_floats(args) > 0)
+            partials.data = scratch;
+    }
 
     int64_t scratch_floats(const Args &args) const {
         return pieces.count() > 1 ? pieces.count() * moe_elements(&args.dscale) : 0;
@@ -60,42 +61,26 @@ struct Differentiate : PlainEpilogue {
     template <class T>
     struct Octet {
         static constexpr int N = OCTET;
-        struct Inputs {
-            Vector<T, N> low, high;
-        };
+        using Inputs = typename GateLayout<T, N>::Vectors;
 
-        GateOctets gate;
-        int width, in_tile, column;
+        GateLayout<T, N> layout;
+        int in_tile, column, in_h;
 
-        DEVICE Octet(int32_t layout, int width, Range outputs, int lane, int)
-            : gate{layout}, width(width), in_tile(lane * N), column(outputs.begin + in_tile) {}
+        DEVICE Octet(int32_t gate_layout, int width, Range outputs, int lane, int)
+            : layout(gate_layout, width), in_tile(lane * N), column(outputs.begin + in_tile),
+              in_h(column << layout.interleaved) {}
 
         DEVICE void request(const T *h) const {
-            prefetch(h + gate.first(column));
-            if (gate.gated())
-                prefetch(h + gate.second(column, width));
+            prefetch(h + in_h);
+            if (layout.gated)
+                prefetch(h + in_h + layout.to_other);
         }
 
-        DEVICE Inputs read(const T *h) const {
-            return {Vector<T, N>::load(h + gate.first(column)),
-                    gate.gated() ? Vector<T, N>::load(h + gate.second(column, width)) : ones<T>()};
-        }
-
+        DEVICE Inputs read(const T *h) const { return layout.load(h + in_h); }
         DEVICE bool has(int) const { return true; }
-        DEVICE float2 pick(const Inputs &h, int i) const { return gate.pick(h.low, h.high, i); }
+        DEVICE Gates<N> gates_of(const Inputs &h) const { return layout.gates_of(h); }
         DEVICE void read_da(int row, float (&da)[N]) const { read_sums(row, in_tile, true, da); }
-
-        DEVICE void write_dh(T *to, const float (&dg)[N], const float (&du)[N]) const {
-            float low[N], high[N];
-#pragma unroll
-            for (int i = 0; i < N; i++) {
-                low[i] = gate.place(dg, du, 0, i);
-                high[i] = gate.place(dg, du, 1, i);
-            }
-            Vector<T, N>::of(low).store(to + gate.first(column));
-            if (gate.gated())
-                Vector<T, N>::of(high).store(to + gate.second(column, width));
-        }
+        DEVICE void write_dh(T *to, const Gates<N> &d) const { layout.store(to + in_h, d); }
 
         DEVICE void write_a(T *to, const float (&a)[N]) const {
             Vector<T, N>::of(a).store(to + column);
@@ -106,9 +91,7 @@ struct Differentiate : PlainEpilogue {
      * `lanes`th one. */
     struct Singles {
         static constexpr int N = TILE / WARP;
-        struct Inputs {
-            float g[N], u[N];
-        };
+        using Inputs = Gates<N>;
 
         int each, to_up; /* h's columns from one gate to the next, and to its up if there is one */
         Range outputs;
@@ -139,7 +122,7 @@ struct Differentiate : PlainEpilogue {
         }
 
         DEVICE bool has(int i) const { return in_tile + i * lanes < outputs.count; }
-        DEVICE float2 pick(const Inputs &h, int i) const { return make_float2(h.g[i], h.u[i]); }
+        DEVICE Gates<N> gates_of(const Inputs &h) const { return h; }
 
         DEVICE void read_da(int row, float (&da)[N]) const {
 #pragma unroll
@@ -147,13 +130,13 @@ struct Differentiate : PlainEpilogue {
                 da[i] = *sum_at(row, in_tile + i * lanes);
         }
 
-        DEVICE void write_dh(float *to, const float (&dg)[N], const float (&du)[N]) const {
+        DEVICE void write_dh(float *to, const Gates<N> &d) const {
 #pragma unroll
             for (int i = 0; i < N; i++) {
                 if (has(i))
-                    to[each * column(i)] = dg[i];
+                    to[each * column(i)] = d.g[i];
                 if (has(i) && to_up)
-                    (to + to_up)[each * column(i)] = du[i];
+                    (to + to_up)[each * column(i)] = d.u[i];
             }
         }
 
@@ -200,19 +183,20 @@ struct Differentiate : PlainEpilogue {
                 read(row + step);
                 float dscale = 0.0f;
                 if (row < rows) {
-                    float da[N], dg[N], du[N], a[N];
+                    const Gates<N> gates = part.gates_of(inputs);
+                    Gates<N> d;
+                    float da[N], a[N];
                     part.read_da(row, da);
 #pragma unroll
                     for (int i = 0; i < N; i++) {
-                        const float2 pair = part.pick(inputs, i);
                         const auto gradient =
-                            activation.gradient(pair.x, pair.y, row_scale * da[i]);
-                        dg[i] = gradient.dg;
-                        du[i] = gradient.du;
+                            activation.gradient(gates.g[i], gates.u[i], row_scale * da[i]);
+                        d.g[i] = gradient.dg;
+                        d.u[i] = gradient.du;
                         a[i] = row_scale * gradient.a;
                         dscale = part.has(i) ? fmaf(da[i], gradient.a, dscale) : dscale;
                     }
-                    part.write_dh(row_of<T>(dh, run.rows.begin + row), dg, du);
+                    part.write_dh(row_of<T>(dh, run.rows.begin + row), d);
                     if (scaled_a.data)
                         part.write_a(row_of<T>(scaled_a, run.rows.begin + row), a);
                 }

@@ -39,10 +39,10 @@ struct TileShape {
 };
 
 /* Consecutive cells, as whole runs and the few singles before and after them. */
-struct Stretch {
+struct CellStretch {
     uint32_t head, runs, singles;
 
-    DEVICE Stretch(uint32_t start, uint32_t length)
+    DEVICE CellStretch(uint32_t start, uint32_t length)
         : head(least(-start % LOGIT_RUN, length)), runs((length - head) / LOGIT_RUN),
           singles(length - runs * LOGIT_RUN) {}
 
@@ -71,7 +71,7 @@ class LogitTile {
     /* Calls visit(Floats<N> &) for a lane's share of a row. Rows past the last are empty. */
     template <class Visit>
     DEVICE void walk(uint32_t row, uint32_t lane, uint32_t lanes, Visit visit) const {
-        const Stretch stretch(start_of(row), row < rows ? width : 0);
+        const CellStretch stretch(start_of(row), row < rows ? width : 0);
         float *start = cells() + start_of(row);
 #pragma unroll 1
         for (uint32_t i = lane; i < stretch.runs; i += lanes)
@@ -122,7 +122,7 @@ class LogitTile {
      */
     struct Lines {
         uint32_t count, stride, pitch;
-        Stretch cut;
+        CellStretch cut;
         Divisor by_runs, by_singles;
 
         template <int RUN>
@@ -156,7 +156,7 @@ class LogitTile {
             if (!shape.flat && stride % LOGIT_RUN == 0)
                 return {rows, stride, pitch, {0, width}, shape.by_runs, shape.by_rest};
         }
-        Stretch singles(0, 0);
+        CellStretch singles(0, 0);
         singles.singles = width;
         return {rows, stride, pitch, singles, shape.to_zero, shape.by_width};
     }
