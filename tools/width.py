@@ -2,7 +2,7 @@
 """Times every operation on MOE_BACKEND beside its floor, at shapes that nobody tuned for.
 
 A kernel's floor is its operands' bytes or its arithmetic, whichever takes longer on an H100, plus
-its launches. A recipe's floor is the sum of its kernels'.
+its launches. A recipe's floor is the sum of its kernels'. The MiB are the workspace.
 """
 
 import argparse
@@ -153,12 +153,12 @@ def main() -> None:
     shapes = [*options.shapes, *drawn(options.seed, options.draw)]
     results = bench({shape.case(name) for shape in shapes for name in needed}, options)
 
-    print(f"{'us':>9} {'floor':>9}  ratio")
+    print(f"{'us':>9} {'floor':>9}  ratio {'MiB':>7}")
     ratios = []
     for shape in shapes:
         for name in parts:
             if any(shape.case(each) not in results for each in [name, *parts[name]]):
-                print(f"{'not timed':>26}  {name:13} {shape}")
+                print(f"{'not timed':>34}  {name:13} {shape}")
                 continue
             result = results[shape.case(name)]
             floor = sum(floor_of(results[shape.case(part)]) for part in parts[name])
@@ -166,7 +166,8 @@ def main() -> None:
             kernels = " ".join(dict.fromkeys(step["kernel"] for step in result["steps"]))
             if ratios[-1] > options.over:
                 figures = f"{result['microseconds']:9.1f} {floor:9.1f} {ratios[-1]:6.2f}"
-                print(f"{figures}  {name:13} {shape}  {kernels}")
+                workspace = result["workspace_bytes"] / 2**20
+                print(f"{figures} {workspace:7.1f}  {name:13} {shape}  {kernels}")
     if ratios:
         slow = sum(ratio > 2 for ratio in ratios)
         print(f"{slow} of {len(ratios)} over twice their floor; the worst is {max(ratios):.2f}")

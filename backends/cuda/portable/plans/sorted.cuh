@@ -23,7 +23,7 @@ struct Sort {
     int slots, rows, experts, capacity;
     uint32_t *fault;
 
-    /* ItemRun number `run`, given where each run ends. */
+    /* Run number `run`, given where each run ends. */
     DEVICE Span run_of(AnyInts run_ends, int run) const {
         const int64_t begin = run > 0 ? run_ends.get(run - 1) : 0, end = run_ends.get(run);
         if (begin >= 0 && begin <= end && end <= INT32_MAX)

@@ -27,7 +27,7 @@ constexpr uint32_t NO_ROW = ~0u;
 struct ItemRun {
     uint32_t begin, end;
 
-    /* ItemRun `number` of those of this length that cover `count` items. */
+    /* Run `number` of those of this length that cover `count` items. */
     DEVICE static ItemRun cut(uint32_t count, uint32_t length, uint32_t number) {
         const uint32_t begin = least(number * length, count);
         return {begin, least(begin + length, count)};
