@@ -220,6 +220,7 @@ const family large_families[] = {
      * more experts than a block goes through by itself. */
     {10, "{" MATMUL_ACT "|" MATMUL_ACT_GRAD "}" HALVES " H={520|1027} I={7|72|136} K=1"
          " {counts=3,0,40|counts=5,9 lead=2 T=20|counts=130,1}"},
+    {6, "{" MATMUL "|" MATMUL_ACT "|" MATMUL_ACT_GRAD "} H=1032 I=24 K=1 T=120 E=100 routing=hot"},
     {8, PRODUCT HALVES " T=900 K=1 E=600 {H=24 I=600|H=9 I=531} {|values=nan}"},
     {2, "matmul" LAYOUTS " T=900 K=1 E=600 I=600 H={67|136}"},
     {8, PRODUCT FLOATS " T=50 E=1100 H={8|13} I=8 {|bad=offsets}"},

@@ -37,7 +37,7 @@ bool suits_rows(const void *device, const typename Epilogue::Args &args, bool ne
     /* A copy would cost a launch, or treble the traffic of an x that is read only once. */
     if (needs_copy && one_round && (dense || runs_within(BOX)))
         return true;
-    if (!loadable(operands.x, operands.index) &&
+    if (!loadable(operands.x, operands.index) && operands.rows() <= 2 * operands.x.shape[0] &&
         (width <= TILE || (depth <= BOX && width <= 6 * TILE)))
         return true;
 
@@ -60,7 +60,8 @@ bool suits_columns(const void *device, const moe_matmul_wgrad_args &args, bool n
         return true;
     /* The GEMM gives a tile all of an expert's rows, which would leave most clusters idle. */
     const int64_t gemm_tiles = experts * ceil_div(narrow, TILE_M) * ceil_div(wide, TILE_M);
-    if (!dense && 2 * gemm_tiles <= clusters_of(device) && rows >= MANY_ROWS * experts)
+    if (!dense && (needs_copy ? 3 : 2) * gemm_tiles <= clusters_of(device) &&
+        rows >= MANY_ROWS * experts)
         return true;
     return needs_copy && narrow <= TILE &&
            (dense || rows * wide > CACHED_ELEMENTS || (wide <= TILE_M && rows <= BOX * experts));

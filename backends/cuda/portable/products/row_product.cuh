@@ -138,37 +138,54 @@ __global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
 
 constexpr int CUT_THREADS = 256, CUT_ROWS = CUT_THREADS / WARP, CUTS_IN_FLIGHT = 12;
 
-/* A block takes CUT_ROWS rows of a tile: blockIdx.z says which. */
+/* Leaves the sums of a few rows' cuts in shared memory. */
+DEVICE void add_cuts(const RowProduct &product, Range rows, int piece, Edge edge) {
+    const int64_t apart = product.partial(1, 0, 0) - product.partials;
+    for_each_quad<CUT_THREADS>(rows.count, edge, [&](int row, int column) {
+        float sums[4] = {};
+#pragma unroll 1
+        for (int first = 0; first < product.cuts; first += CUTS_IN_FLIGHT) {
+            const float *from = product.partial(first, piece, rows.begin + row) + column;
+            Quad parts[CUTS_IN_FLIGHT] = {};
+#pragma unroll
+            for (int i = 0; i < CUTS_IN_FLIGHT; i++, from += apart)
+                if (first + i < product.cuts)
+                    parts[i] = Quad::load(from);
+#pragma unroll
+            for (int i = 0; i < 4 * CUTS_IN_FLIGHT; i++)
+                sums[i % 4] += parts[i / 4][i % 4];
+        }
+        Quad::of(sums).store(sum_at(row, column));
+    });
+    __syncthreads();
+}
+
+/* The blocks along z share a tile, CUT_ROWS rows at a time. */
 template <class T, class Epilogue>
 __global__ void __launch_bounds__(CUT_THREADS) finish_cuts(RowProduct product, Epilogue epilogue) {
     /* It starts once multiply_rows has awaited all before it, so the offsets are final. */
-    Run run = product.runs.find(int(blockIdx.y), product.fault);
+    const Run run = product.runs.find(int(blockIdx.y), product.fault);
     await_earlier_kernels();
-    run.rows = after(run.rows, int(blockIdx.z) * CUT_ROWS);
-    run.rows.count = least(run.rows.count, CUT_ROWS);
-    if (run.rows.count <= 0)
-        return;
     const int piece = int(blockIdx.x);
-    const int64_t apart = product.partial(1, 0, 0) - product.partials;
-    for_each_quad<CUT_THREADS>(
-        run.rows.count, epilogue.weight_edge(piece), [&](int row, int column) {
-            float sums[4] = {};
 #pragma unroll 1
-            for (int first = 0; first < product.cuts; first += CUTS_IN_FLIGHT) {
-                const float *from = product.partial(first, piece, run.rows.begin + row) + column;
-                Quad parts[CUTS_IN_FLIGHT] = {};
-#pragma unroll
-                for (int i = 0; i < CUTS_IN_FLIGHT; i++, from += apart)
-                    if (first + i < product.cuts)
-                        parts[i] = Quad::load(from);
-#pragma unroll
-                for (int i = 0; i < 4 * CUTS_IN_FLIGHT; i++)
-                    sums[i % 4] += parts[i / 4][i % 4];
-            }
-            Quad::of(sums).store(sum_at(row, column));
-        });
-    __syncthreads();
-    epilogue.template finish<CUT_THREADS, T>(run, piece);
+    for (int top = int(blockIdx.z) * CUT_ROWS; top < run.rows.count;
+         top += int(gridDim.z) * CUT_ROWS) {
+        const Range rows = {run.rows.begin + top, least(run.rows.count - top, CUT_ROWS)};
+        add_cuts(product, rows, piece, epilogue.weight_edge(piece));
+        epilogue.template finish<CUT_THREADS, T>({run.expert, rows}, piece);
+        __syncthreads();
+    }
+}
+
+/* Enough blocks for a run of the mean length, and more only while all fit on the device: a block
+ * with no rows takes nearly as long. */
+inline dim3 grid_for_cuts(const gpu_device &device, const RowProduct &product) {
+    constexpr int BLOCKS = 3; /* on a processor */
+    const Runs &runs = product.runs;
+    const int fitting = BLOCKS * device.processors / (runs.limit * product.pieces);
+    const int rows = most(int(ceil_div(runs.rows, runs.likely())), fitting * CUT_ROWS);
+    return dim3(product.pieces, runs.limit,
+                ceil_div(least(rows, least(runs.rows, runs.length)), CUT_ROWS));
 }
 
 /* A family's largest tiles, with the cuts that end soonest. All their blocks are at work at once.
@@ -263,9 +280,8 @@ struct RowKernel {
                         product.shared_bytes, product, epilogue, spans);
             if (status != MOE_OK || product.cuts == 1)
                 return status;
-            const int shares = ceil_div(least(product.runs.rows, product.runs.length), CUT_ROWS);
             return enqueue(launch, finish_cuts<typename Loop::Element, Epilogue>,
-                           dim3(product.pieces, product.runs.limit, shares), CUT_THREADS,
+                           grid_for_cuts(device_of(launch), product), CUT_THREADS,
                            CUT_ROWS * TILE * sizeof(float), product, epilogue);
         };
         const int32_t dtype = product.x.first.dtype;
