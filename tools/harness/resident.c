@@ -42,7 +42,7 @@ static bool copy_rows(moe_device *device, moe_tensor from, moe_tensor to) {
 
 /* All that a tensor spans, gaps included. */
 static int64_t extent_of(const moe_tensor *tensor) {
-    return extent_bytes(tensor) / moe_dtype_bytes(tensor->dtype);
+    return extent_bytes(tensor) / larger(moe_dtype_bytes(tensor->dtype), 1);
 }
 
 static moe_tensor rows_at(moe_mem mem, int32_t dtype, int64_t rows, int64_t length, int64_t step) {
