@@ -1,4 +1,4 @@
-/* The grouped GEMM: one persistent kernel for every product, forward and backward.
+/* The grouped GEMM: one persistent kernel for every large product, forward and backward.
  *
  * A block has four warpgroups, which meet only at barriers in shared memory:
  *
