@@ -73,15 +73,9 @@ struct Gradient {
     }
     DEVICE void sync() const { lanes > WARP ? __syncthreads() : sync_warp(); }
 
-    /* Calls visit(i, k) if any lane's i-th slot in registers exists. */
     template <class Visit>
     DEVICE void for_each_held(Visit visit) const {
-#pragma unroll
-        for (int i = 0; i < HELD_SLOTS; i++) {
-            if (i > 0 && i * slot_lanes >= top_k)
-                break;
-            visit(i, slot_lane + i * slot_lanes);
-        }
+        for_each_lane_slot<HELD_SLOTS>(slot_lane, slot_lanes, top_k, visit);
     }
 
     DEVICE Slot slot_at(int k) const {

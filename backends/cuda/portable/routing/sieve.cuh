@@ -375,15 +375,9 @@ class Sieve {
             scores.peak = value_of(ranking.best[0].key());
     }
 
-    /* Calls visit(i, k) while the i-th slot of any lane exists. */
     template <class Visit>
     DEVICE void for_each_slot(Visit visit) const {
-#pragma unroll
-        for (int i = 0; i < SIEVE_SLOTS; i++) {
-            if (i > 0 && i * lanes >= top_k)
-                break;
-            visit(i, lane + i * lanes);
-        }
+        for_each_lane_slot<SIEVE_SLOTS>(lane, lanes, top_k, visit);
     }
 
     /* With their logits for weights. */

@@ -53,4 +53,16 @@ inline int team_shift(int64_t tokens, int needed, int useful, int64_t threads) {
     return shift;
 }
 
+/* Each of `lanes` lanes holds up to HELD of a token's slots in registers. Calls visit(i, k) while
+ * the i-th slot of any lane exists. */
+template <int HELD, class Visit>
+DEVICE void for_each_lane_slot(int lane, int lanes, int top_k, Visit visit) {
+#pragma unroll
+    for (int i = 0; i < HELD; i++) {
+        if (i > 0 && i * lanes >= top_k)
+            break;
+        visit(i, lane + i * lanes);
+    }
+}
+
 #endif
