@@ -107,9 +107,10 @@ bool in_vectors(int64_t columns, const moe_tensor &first, const Tensors &...othe
            rows_aligned(first, VECTOR_BYTES) && (rows_aligned(others, VECTOR_BYTES) && ...);
 }
 
-/* Returns Job<T, N>::run(arguments...), for the float type T and vectors of N elements. */
+/* Returns Job<T, N>::run(arguments...), for the float type T and vectors of N elements. Were it
+ * not static, GCC would link the Jobs of two files as one, though each is private to its own. */
 template <template <class, int> class Job, class... Arguments>
-moe_status run_in_vectors(int32_t dtype, bool whole_vectors, const Arguments &...arguments) {
+static moe_status run_in_vectors(int32_t dtype, bool whole_vectors, const Arguments &...arguments) {
     return with_float_type(dtype, [&](auto tag) {
         using T = typename decltype(tag)::type;
         return whole_vectors ? Job<T, VECTOR_LENGTH<T>>::run(arguments...)
