@@ -138,6 +138,38 @@ START_TEST(slot_offsets_past_the_slots_are_clamped) {
 }
 END_TEST
 
+/* The last of these has enough wide rows for a kernel to go by tokens. */
+static const struct {
+    int64_t tokens, width;
+} idle_shapes[] = {{3, 1}, {3, 5}, {3, 128}, {2100, 512}};
+
+START_TEST(bad_offsets_are_reported_though_no_row_moves) {
+    const int64_t tokens = idle_shapes[_i].tokens, width = idle_shapes[_i].width;
+    moe_gather_args gather = {OP(GATHER),
+                              .src = FILL(matrix(MOE_F32, tokens, width), 1),
+                              .index = FILL(vector(MOE_I32, 4), -1),
+                              .row_of_slot = FILL(matrix(MOE_I32, tokens, 2), -1),
+                              .offsets = VECTOR(MOE_I32, 0, 5),
+                              .out = matrix(MOE_F32, 4, width)};
+    while (next_kernel(&gather.op, MOE_INDEX_FAULT))
+        EXPECT(gather.out, 0);
+
+    gather.row_count = VECTOR(MOE_I32, 0);
+    FILL(gather.out, 9);
+    while (next_kernel(&gather.op, MOE_INDEX_FAULT))
+        EXPECT(gather.out, 9);
+
+    moe_combine_args combine = {OP(COMBINE),
+                                .src = gather.out,
+                                .row_of_slot = FILL(vector(MOE_I32, 40), 0),
+                                .slot_offsets = VECTOR(MOE_I32, 0, 0, 0),
+                                .offsets = gather.offsets,
+                                .out = matrix(MOE_F32, 2, width)};
+    while (next_kernel(&combine.op, MOE_INDEX_FAULT))
+        EXPECT(combine.out, 0);
+}
+END_TEST
+
 START_TEST(bf16_terms_are_summed_before_rounding) {
     moe_combine_args args = {OP(COMBINE),
                              .src = FILL(matrix(MOE_BF16, 5, forms[_i].width), 256, 1, 1, 1, 1),
@@ -239,6 +271,7 @@ Suite *movement_suite(void) {
     add_loop(suite, a_slot_without_a_row_adds_nothing_and_takes_no_gradient, 2 * COUNT(forms));
     add_loop(suite, combine_adds_in_place, COUNT(forms));
     add_loop(suite, slot_offsets_past_the_slots_are_clamped, COUNT(forms));
+    add_loop(suite, bad_offsets_are_reported_though_no_row_moves, COUNT(idle_shapes));
     add_loop(suite, bf16_terms_are_summed_before_rounding, COUNT(forms));
     add_loop(suite, combine_is_the_adjoint_of_gather, 30);
     return suite;

@@ -137,6 +137,7 @@ template <class T, int N>
 __global__ void __launch_bounds__(TILE_THREADS, (N > 1 ? 5 : 4))
     combine_by_slot(Combine<T> call, AnyInts row_count, Patches patches, int round_slots) {
     await_earlier_kernels();
+    call.rows.check_bounds(call.fault);
     const int last_row = last_counted_row(row_count);
     patches.for_each([&](Patch patch) { combine_patch<T, N>(call, patch, round_slots, last_row); });
     check_spans(call.map.offsets, patches.rows, call.map.count, call.fault);

@@ -226,6 +226,7 @@ __global__ void __launch_bounds__(FILLING_THREADS, 1)
                       {copies + kind * patch.rows,
                        call.weights ? weights + kind * patch.rows : nullptr, dynamic_shared()});
     });
+    call.owned_rows.check_bounds(call.fault);
 }
 
 /* Rows of so few elements, such as weights, are not worth a patch: each looks its row up. */
@@ -255,6 +256,7 @@ __global__ void __launch_bounds__(TILE_THREADS) gather_elements(Gather call, Div
         const auto element = call.weights ? weighted(elements[i], sources[i].weight) : elements[i];
         element.store(reinterpret_cast<T *>(call.out[row(i)]) + column(i));
     }
+    call.owned_rows.check_bounds(call.fault);
 }
 
 template <class Form>

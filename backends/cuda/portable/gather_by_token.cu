@@ -105,6 +105,7 @@ __global__ void __launch_bounds__(TILE_THREADS) gather_by_token(Spread spread) {
     if (token < call.tokens)
         spread_token<T>(call, token, piece);
     copy_missed_rows<T>(call, int64_t(token) * spread.share, spread.share, piece);
+    call.owned_rows.check_bounds(call.fault);
 }
 
 int64_t pieces_of(const moe_gather_args &args) { return ceil_div(row_bytes(args), PIECE_BYTES); }

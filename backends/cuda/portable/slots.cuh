@@ -68,6 +68,12 @@ struct OwnedRows {
         return offsets ? checked_span(offsets[0], offsets[experts], rows, fault) : Span{0, rows};
     }
 
+    /* For every thread of a grid that may have no row to look at them for. */
+    DEVICE void check_bounds(uint32_t *fault) const {
+        if (blockIdx.x == 0 && threadIdx.x == 0)
+            bounds(fault);
+    }
+
     /* For every thread of the grid, which checks the offsets in between as well. */
     DEVICE Span find(uint32_t *fault) const {
         check_spans(offsets, experts, rows, fault);
