@@ -174,8 +174,9 @@ const family large_families[] = {
     /* Offsets that a warp walks in several turns, and that need tables; then long sums. */
     {8, PRODUCT FLOATS " H=16 I=8 T=90 K=2 E={31|62|190|191|1030} {||bad=offsets|bad=order}"},
     {4, WGRAD " dtype=f32 K=1 {T=9000 E=3 H=9 I=5|T=3000 E=2 H=260 I=264} routing=skewed"},
-    /* A bias's gradient from no rows, which leaves out one of its launches. */
-    {6, "matmul_wgrad -dw +dbias +offsets" FLOATS " T=0 K=1 E={3|300|9000} H=24 I=24 {|accumulate=1}"},
+    /* A bias's gradient from no rows, with and without tables of runs. */
+    {9, "matmul_wgrad -dw +dbias +offsets" FLOATS " T=0 K=1 E={3|300|9000} H=24 I=24"
+        " {|accumulate=1|bad=offsets}"},
     {6, WGRAD FLOATS " H={7|72} I={9|40} K=1 counts={4300,0,2100|600,2} {|shift=1}"},
     {12, MATMUL FLOATS " H={520|1027} I={7|72} K=1 {counts=3,0,40|counts=5,9 lead=2 T=20|T=1 -offsets}"
          " {|shift=1}"},

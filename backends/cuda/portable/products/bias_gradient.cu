@@ -83,10 +83,12 @@ moe_status enqueue_runs(const moe_launch *launch, const Terms &terms, Runs &runs
     while (lanes < MOST_LANES && lanes * N < terms.columns)
         lanes *= 2;
     const int64_t pieces = ceil_div(int64_t(terms.columns), lanes * N);
-    if (const moe_status status = runs.prepare(launch, runs.limit * pieces))
+    /* add_partials needs a kernel before it, even with no rows. */
+    const int64_t blocks = most(runs.limit * pieces, 1);
+    if (const moe_status status = runs.prepare(launch, blocks))
         return status;
-    return enqueue(launch, sum_runs<T, N>, grid_of(runs.limit * pieces), THREADS, 0, terms, runs,
-                   lanes, unsigned(pieces), runs.after_tables(launch));
+    return enqueue(launch, sum_runs<T, N>, grid_of(blocks), THREADS, 0, terms, runs, lanes,
+                   unsigned(pieces), runs.after_tables(launch));
 }
 
 } // namespace

@@ -16,10 +16,8 @@ __global__ void __launch_bounds__(THREADS)
                  unsigned pieces, uint32_t *fault) {
     __shared__ float shares[THREADS];
     const int expert = int(block_number() / pieces);
-    /* It starts once the kernel before has awaited all before that, so the runs are final. With no
-     * rows that kernel is left out, and the tables may be still to come. */
-    const bool has_runs = expert < runs.experts && runs.limit > 0;
-    const Range own = has_runs ? runs.find_runs(expert, fault) : Range{};
+    /* It starts once the kernel before has awaited all before that, so the runs are final. */
+    const Range own = expert < runs.experts ? runs.find_runs(expert, fault) : Range{};
     await_earlier_kernels();
     if (expert >= runs.experts || (accumulate && own.count == 0))
         return;

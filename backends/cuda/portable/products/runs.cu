@@ -44,7 +44,7 @@ moe_status Runs::prepare(const moe_launch *launch, int64_t blocks) {
     /* In a walk's turns: what a block may wait for, and what a processor may work through. */
     constexpr int64_t LONGEST = 6, MOST_TURNS = 24;
     const int64_t turns = ceil_div(experts + 2, WARP);
-    const bool walks = limit > 0 && turns <= LONGEST &&
-                       blocks * turns <= MOST_TURNS * device_of(launch).processors;
+    const bool walks =
+        turns <= LONGEST && blocks * turns <= MOST_TURNS * device_of(launch).processors;
     return walks ? MOE_OK : tabulate(launch);
 }
