@@ -6,6 +6,7 @@
 #define MOE_PORTABLE_PRODUCTS_FMA_TILES_CUH
 
 #include <initializer_list>
+#include <tuple>
 
 #include "fma_loop.cuh"
 #include "row_product.cuh"
@@ -27,6 +28,8 @@ class FmaTiles {
     /* With this many of the largest tiles for each processor, nothing else is worth a thought. */
     static constexpr double PLENTY = 64;
 
+    static constexpr int HEIGHTS = 4, HEIGHT_STEP = fused::HEIGHT / HEIGHTS;
+
     struct Size {
         double height, width, depth;
 
@@ -43,6 +46,11 @@ class FmaTiles {
         Size mean, largest;
         double spare_cuts; /* on average, as each expert's rows end in a short one */
         double each_cut;
+
+        /* Within one call, the rest is the same for every size. */
+        auto varying() const {
+            return std::tie(tiles, mean.height, mean.width, largest.height, largest.width);
+        }
     };
 
     const gpu_device &device;
@@ -61,12 +69,15 @@ class FmaTiles {
     }
 
     /* Tries no cuts, those that just fill each number of places, and those that cost as much as
-     * they save. Returns whether to try smaller tiles. */
-    bool consider(int height, int width, const Work &work) {
+     * they save. */
+    void consider(int height, int width, const Work &work) {
         const double share = work.tiles / device.processors, depth = work.mean.depth;
         const double mean_step = work.mean.microseconds(),
                      slowest_step = work.largest.microseconds();
         const double sums = work.mean.height * work.mean.width, ends = BLOCK + sums * RESULT;
+        /* Nothing ends sooner than an even spread of the work. */
+        if (share * (depth * least(mean_step, slowest_step) + ends) >= soonest)
+            return;
         const double added = work.tiles * sums * PARTIAL + work.each_cut;
         const double uncut = ALONE * depth * slowest_step;
         const auto filling = [&](int places) { return floor(places / share - work.spare_cuts); };
@@ -93,7 +104,6 @@ class FmaTiles {
                 soonest = time,
                 best = {height, width, int(least(length, INT32_MAX)), shared_bytes(sharers)};
         }
-        return share < PLENTY;
     }
 
     /* The mean and the largest corner along an edge of `total` in `count` tiles. Corners go in
@@ -108,13 +118,20 @@ class FmaTiles {
         return most(least(mean * (2 + sqrt(experts)) / 3 + 3 * sqrt(mean) + 1, rows), 1);
     }
 
-    /* Tries work_of(height, width) from the largest tiles down. */
+    /* Tries work_of(height, width) from the largest tiles down. Small calls come out alike in many
+     * sizes, and it is they whose time on the host counts. */
     template <class WorkOf>
     TileLimits choose(int shortest, WorkOf work_of) {
+        Work last = {};
         for (int width = TILE; width >= TILE / 4; width -= TILE / 4)
-            for (int height = fused::HEIGHT; height >= shortest; height -= fused::HEIGHT / 4)
-                if (!consider(height, width, work_of(height, width)))
+            for (int height = fused::HEIGHT; height >= shortest; height -= HEIGHT_STEP) {
+                const Work work = work_of(height, width);
+                if (work.varying() != last.varying())
+                    consider(height, width, work);
+                if (work.tiles >= PLENTY * device.processors)
                     return best;
+                last = work;
+            }
         return best;
     }
 
@@ -125,8 +142,11 @@ class FmaTiles {
         const double outputs = double(operands.w.shape[1]), rows = double(operands.rows());
         const double depth = double(most<int64_t>(operands.w.shape[2], 1));
         const double most_rows = busiest(rows, double(operands.w.shape[0]));
-        return FmaTiles(device).choose(fused::HEIGHT / 4, [&](int height, int width) {
-            const double runs = double(most<int64_t>(operands.runs(height).likely(), 1));
+        double runs_by_height[HEIGHTS];
+        for (int i = 0; i < HEIGHTS; i++)
+            runs_by_height[i] = double(most(operands.runs((i + 1) * HEIGHT_STEP).likely(), 1));
+        return FmaTiles(device).choose(HEIGHT_STEP, [&](int height, int width) {
+            const double runs = runs_by_height[height / HEIGHT_STEP - 1];
             const double pieces = pieces_of(width), tallest = least(most_rows, height);
             return Work{runs * pieces,
                         {mean_edge(rows, runs, tallest), mean_edge(outputs, pieces, width), depth},
