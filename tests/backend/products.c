@@ -255,6 +255,25 @@ START_TEST(long_16_bit_sums_round_once) {
 }
 END_TEST
 
+/* The depth is worth cutting, and there may be more runs of rows than a grid's second axis holds.
+ * All experts share one weight, and only the last has a row. */
+START_TEST(a_deep_product_may_have_the_most_experts) {
+    enum { EXPERTS = MOE_MAX_EXPERTS, DEPTH = 40000 };
+    moe_matmul_args args = {OP(MATMUL),
+                            .skip_unowned = 1,
+                            .x = FILL(matrix(MOE_F32, 1, DEPTH), 1),
+                            .index = FILL(vector(MOE_I32, EXPERTS), 0),
+                            .offsets = FILL(vector(MOE_I32, EXPERTS + 1), 0),
+                            .w = FILL(matrices(MOE_F32, 1, 2, DEPTH), 1, 2),
+                            .out = matrix(MOE_F32, EXPERTS, 2)};
+    args.w.shape[0] = EXPERTS;
+    args.w.stride[0] = 0;
+    set(args.offsets, EXPERTS, 1);
+    while (next_kernel(&args.op, MOE_OK))
+        EXPECT(slice(args.out, 0, 1), DEPTH, 2 * DEPTH);
+}
+END_TEST
+
 Suite *products_suite(void) {
     Suite *suite = suite_create("products");
     add_loop(suite, matmul_takes_any_shape_and_group_size, COUNT(problems) * DRAWS);
@@ -266,5 +285,6 @@ Suite *products_suite(void) {
     add_loop(suite, bad_offsets_and_indices_are_reported, COUNT(bad_rows) * COUNT(forms));
     add_loop(suite, f32_keeps_all_its_bits, COUNT(forms));
     add_loop(suite, long_16_bit_sums_round_once, 2);
+    add_tagged_test(suite, a_deep_product_may_have_the_most_experts, 1, "long");
     return suite;
 }

@@ -137,6 +137,7 @@ __global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
 }
 
 constexpr int CUT_THREADS = 256, CUT_ROWS = CUT_THREADS / WARP, CUTS_IN_FLIGHT = 12;
+constexpr int MOST_CUT_RUNS = UINT16_MAX; /* as they lie along y in finish_cuts' grid */
 
 /* Leaves the sums of a few rows' cuts in shared memory. */
 DEVICE void add_cuts(const RowProduct &product, Range rows, int piece, Edge edge) {
@@ -237,7 +238,8 @@ struct RowKernel {
         product.shared_bytes = limits.shared_bytes;
         if (tiles == 0)
             return product;
-        product.cut_length = limits.depth;
+        if (product.runs.limit <= MOST_CUT_RUNS)
+            product.cut_length = limits.depth;
         product.cuts = int(ceil_div(int64_t(product.depth), product.cut_length));
         if (Loops::LOOKS_AHEAD)
             product.span = ceil_div(
