@@ -72,6 +72,9 @@ class Shape:
     def __str__(self) -> str:
         return ",".join([*map(str, self.sizes), *self.options])
 
+    def option(self, name: str, default: str = "") -> str:
+        return dict(word.partition("=")[::2] for word in self.options).get(name, default)
+
     def case(self, name: str) -> str:
         sizes = dict(zip("THIEK", self.sizes, strict=True))
         template = KERNELS[name] if name in KERNELS else RECIPES[name][0]
@@ -129,28 +132,35 @@ def bench(cases: set[str], options: argparse.Namespace) -> dict[str, dict[str, A
     return {result["case"]: result for result in results if result["status"] == "timed"}
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_shapes(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """The parser's own arguments, and `shapes`: those given and those drawn."""
     add = parser.add_argument
     add("shapes", nargs="*", type=Shape.parse, help="T,H,I,E,K and options: 9,64,32,8,2,dtype=f32")
     add("--draw", type=int, default=0, metavar="N", help="also draw this many shapes")
     add("--seed", type=int, default=0)
+    options = parser.parse_args()
+    options.shapes += drawn(options.seed, options.draw)
+    if not options.shapes:
+        parser.error("give shapes, or --draw")
+    return options
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
     add("--only", nargs="+", choices=[*KERNELS, *RECIPES], default=[*KERNELS, *RECIPES])
     add("--over", type=float, default=0, help="print only cases over this many times their floor")
     add("--kernel", default="best", help="a kernel or family to pin")
     add("--window", type=int, default=4, metavar="MS", help="how long to time each case")
     add("--moe", default="moe", help="the command's path")
-    options = parser.parse_args()
-    if not options.shapes and options.draw < 1:
-        parser.error("give shapes, or --draw")
-    return options
+    return parse_shapes(parser)
 
 
 def main() -> None:
     options = parse_arguments()
     parts = {name: RECIPES[name][1] if name in RECIPES else [name] for name in options.only}
     needed = {*parts, *(part for names in parts.values() for part in names)}
-    shapes = [*options.shapes, *drawn(options.seed, options.draw)]
+    shapes = options.shapes
     results = bench({shape.case(name) for shape in shapes for name in needed}, options)
 
     print(f"{'us':>9} {'floor':>9}  ratio {'MiB':>7}")

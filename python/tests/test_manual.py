@@ -30,6 +30,7 @@ STAND_INS = {
     r"moe check(?![^#\n]*(--small|--random|'))": "moe check --small",
     r"--random \d+": "--random 20",
     r"--draw \d+": "9,16,8,4,2",
+    r"(?<=host_time\.py )\S+": "9,16,8,4,2",
     r"moe bench": "moe bench --window 1",
     r"--shape \S+": "--shape 16,16,8,64,2",
     r"--model (\S+)": r"$(shape_for_models \1)",

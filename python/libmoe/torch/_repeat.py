@@ -26,6 +26,11 @@ raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 # Kernels choose by alignment up to 16 bytes, and each needs its own workspace.
 _ALIGNMENT = 16
 
+# The template's globals.
+SCOPE: dict[str, Any] = {"torch": torch, "STREAM": STREAM, "WORKSPACE": WORKSPACE}
+SCOPE |= {"run": run, "poll": poll, "failure": failure}
+SCOPE |= {"current_gpu": current_gpu, "raw_stream": raw_stream}
+
 _TEMPLATE = """
 def bind(call, gpu, fits, empty, offsets, layouts):
     device, exec_offset = call.device, call.exec_offset
@@ -88,11 +93,9 @@ def _binder(given: tuple[bool, ...], made: tuple[bool, ...]) -> Any:
             fresh, "{0} = empty(*{0}_layout); words[{0}_word] = {0}.data_ptr()", "; "
         ),
     )
-    scope: dict[str, Any] = {"torch": torch, "STREAM": STREAM, "WORKSPACE": WORKSPACE}
-    scope |= {"run": run, "poll": poll, "failure": failure}
-    scope |= {"current_gpu": current_gpu, "raw_stream": raw_stream}
-    exec(compile(source, "<libmoe repeat>", "exec"), scope)
-    return scope["bind"]
+    defined: dict[str, Any] = {}
+    exec(compile(source, "<libmoe repeat>", "exec"), SCOPE, defined)
+    return defined["bind"]
 
 
 def repeater(call: Call, device: torch.device, tensors: Tensors, results: Tensors) -> Repeat:
