@@ -2,10 +2,10 @@
 #ifndef MOE_SM90_DECODE_CALL_CUH
 #define MOE_SM90_DECODE_CALL_CUH
 
-#include "access.cuh"
+#include "boxes.cuh"
 #include "portable/routing/router.cuh"
-#include "ptx.cuh"
-#include "wgmma.cuh"
+#include "ptx/access.cuh"
+#include "ptx/async.cuh"
 
 /* A block's warps begin here. Those of math and of inputs plan first. */
 constexpr int WARPGROUP = 4 * WARP;

@@ -6,7 +6,6 @@
 
 #include "decode_call.cuh"
 #include "portable/activation.cuh"
-#include "wgmma_narrow.cuh"
 
 template <class T>
 class Multiplier {
@@ -92,9 +91,9 @@ class Multiplier {
         for (int box = 0; box < STAGE_BOXES; box++)
 #pragma unroll
             for (int slice = 0; slice < BOX / 16; slice++)
-                wgmma_narrow<T, N, MAJOR, K_MAJOR>(
-                    sums, weight_slice<MAJOR>(weights, box, slice),
-                    slice_of<K_MAJOR>(inputs + box * input_box, slice), add || box + slice > 0);
+                wgmma<T, N, MAJOR, K_MAJOR>(sums, weight_slice<MAJOR>(weights, box, slice),
+                                            slice_of<K_MAJOR>(inputs + box * input_box, slice),
+                                            add || box + slice > 0);
         wgmma_commit();
     }
 

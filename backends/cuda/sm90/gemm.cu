@@ -40,8 +40,7 @@ DEVICE void init_barriers(Shared &shared) {
 template <class T>
 static __global__ __cluster_dims__(CLUSTER_BLOCKS)
     __launch_bounds__(GEMM_THREADS, 1) void grouped_gemm(const __grid_constant__ Chain chain) {
-    extern __shared__ Box shared_boxes[];
-    Shared &shared = *reinterpret_cast<Shared *>(shared_boxes);
+    Shared &shared = *aligned_shared<Shared>();
     const int warp = shuffle(warp_id(), 0), warpgroup = warp / TEAM_WARPS;
     if (threadIdx.x == 0)
         init_barriers(shared);

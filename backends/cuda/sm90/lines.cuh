@@ -7,12 +7,12 @@
 #ifndef MOE_SM90_LINES_CUH
 #define MOE_SM90_LINES_CUH
 
-#include "access.cuh"
+#include "boxes.cuh"
 #include "hopper.cuh"
 #include "portable/products/shift.cuh"
 #include "portable/products/tile.cuh"
-#include "ptx.cuh"
-#include "wgmma.cuh"
+#include "ptx/access.cuh"
+#include "ptx/async.cuh"
 
 /* The stages in shared memory, then the ninth chunk of each line, then a barrier for each stage. */
 struct LineRing {
@@ -25,8 +25,7 @@ struct LineRing {
     static_assert(FIRST * STAGE_BYTES >= SUMS_BYTES);
 
     DEVICE static unsigned char *line(int stage, int number) {
-        extern __shared__ __align__(1024) unsigned char line_ring[];
-        return line_ring + stage * STAGE_BYTES + number * BOX_ROW_BYTES;
+        return aligned_shared<unsigned char>() + stage * STAGE_BYTES + number * BOX_ROW_BYTES;
     }
 
     DEVICE static uint4 *ninth(int stage, int number) {

@@ -174,7 +174,7 @@ struct RowGather {
                 });
 #pragma unroll
             for (const char *&row : from)
-                asm("add.u64 %0, %0, %1;" : "+l"(row) : "n"(RUN * BOX_ROW_BYTES)); /* kept apart */
+                advance_alone<RUN * BOX_ROW_BYTES>(row);
         }
     }
 
@@ -213,7 +213,7 @@ struct RowGather {
                 for (int i = 0; i < WARP_COPIES; i++) {
                     sources[i] = dealt(fetched[ahead], i);
                     from[i] = below(top, sources[i]);
-                    asm volatile("" : "+l"(from[i])); /* worked out before the wait for room */
+                    pin(from[i]); /* before the wait for room */
                 }
                 fill([&](uint32_t boxes) {
 #pragma unroll

@@ -71,9 +71,9 @@ struct MathTeam {
                 for (int slice = 0; slice < SLICES; slice++)
 #pragma unroll
                     for (int box = 0; box < BOXES; box += AT_ONCE)
-                        wgmma<T, AT_ONCE, A, B>(&sums[box * BOX_SUMS], slice_of<A>(a, slice),
-                                                slice_of<B>(b + box * (BOX_BYTES >> 4), slice),
-                                                !first || slice > 0);
+                        wgmma<T, AT_ONCE * BOX, A, B>(
+                            &sums[box * BOX_SUMS], slice_of<A>(a, slice),
+                            slice_of<B>(b + box * (BOX_BYTES >> 4), slice), !first || slice > 0);
                 wgmma_commit();
             });
         };
@@ -152,7 +152,7 @@ struct MathTeam {
 
     DEVICE void stage_zeros() const {
         uint4 *c = reinterpret_cast<uint4 *>(&shared.c[team]);
-        for (uint32_t i = threadIdx.x % TEAM_THREADS; i < sizeof shared.c[0] / sizeof *c;
+        for (uint32_t i = threadIdx.x % TEAM_THREADS; i < TILE_BOXES * BOX_BYTES / sizeof *c;
              i += TEAM_THREADS)
             c[i] = {};
     }

@@ -3,9 +3,9 @@
  * A block takes 16 rows of the weight against up to 32 rows of input, and its warps share k. They
  * load straight into the registers that mma.sync reads. The order of k does not matter so long as
  * both operands agree on it, so each lane takes 16 consecutive bytes of both. */
-#include "access.cuh"
-#include "matrix.h"
 #include "portable/warp.cuh"
+#include "ptx/access.cuh"
+#include "ptx/ampere.cuh"
 #include "skinny.cuh"
 
 namespace {
@@ -25,12 +25,8 @@ DEVICE void multiply_slab(float (&sums)[4], uint4 low, uint4 high, uint4 input) 
     const uint32_t weights[2][4] = {{low.x, high.x, low.y, high.y}, {low.z, high.z, low.w, high.w}};
     const uint32_t inputs[2][2] = {{input.x, input.y}, {input.z, input.w}};
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-        if constexpr (std::is_same_v<T, bf16>)
-            MMA_16_BY_8("bf16", sums, weights[half], inputs[half]);
-        else
-            MMA_16_BY_8("f16", sums, weights[half], inputs[half]);
-    }
+    for (int half = 0; half < 2; half++)
+        multiply_16_by_8<T>(sums, weights[half], inputs[half]);
 }
 
 DEVICE void load_batch(uint4 (&slabs)[BATCH_SLABS], const uint16_t *row, int k, int end) {

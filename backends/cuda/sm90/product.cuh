@@ -12,11 +12,11 @@
 #ifndef MOE_SM90_PRODUCT_CUH
 #define MOE_SM90_PRODUCT_CUH
 
-#include "access.cuh"
+#include "boxes.cuh"
 #include "portable/combine.cuh"
 #include "portable/warp.cuh"
-#include "ptx.cuh"
-#include "wgmma.cuh"
+#include "ptx/access.cuh"
+#include "ptx/async.cuh"
 
 constexpr int CLUSTER_BLOCKS = 2;
 constexpr int TEAMS = 2; /* math warpgroups in a block */

@@ -2,9 +2,9 @@
 #ifndef MOE_SM90_SKINNY_CUH
 #define MOE_SM90_SKINNY_CUH
 
+#include "boxes.cuh"
 #include "hopper.cuh"
 #include "portable/elements.cuh"
-#include "wgmma.cuh"
 
 /* A block loads this much of k at once. */
 constexpr int SKINNY_RUN = 1024;

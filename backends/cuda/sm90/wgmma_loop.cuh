@@ -58,8 +58,8 @@ class WgmmaLoop : public WgmmaShape {
         wgmma_begin();
 #pragma unroll
         for (int slice = 0; slice < SLICES; slice++)
-            wgmma<T, BOXES, LEFT, RIGHT>(sums, slice_of<LEFT>(a, slice), slice_of<RIGHT>(b, slice),
-                                         true);
+            wgmma<T, TILE, LEFT, RIGHT>(sums, slice_of<LEFT>(a, slice), slice_of<RIGHT>(b, slice),
+                                        true);
         wgmma_commit();
     }
 

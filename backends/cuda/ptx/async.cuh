@@ -1,15 +1,10 @@
-/* Hopper's instructions for asynchronous work, each wrapped once. Shared memory is named by its
- * 32-bit address. */
-#ifndef MOE_SM90_PTX_CUH
-#define MOE_SM90_PTX_CUH
+/* Hopper's instructions for asynchronous work, each wrapped once. */
+#ifndef MOE_PTX_ASYNC_CUH
+#define MOE_PTX_ASYNC_CUH
 
 #include <cuda.h>
 
-#include "platform.h"
-
-DEVICE uint32_t shared_address(const void *pointer) {
-    return uint32_t(__cvta_generic_to_shared(pointer));
-}
+#include "access.cuh"
 
 /* ---- Clusters and warpgroups ---- */
 

@@ -1,8 +1,20 @@
 /* Loads and stores by threads that plain C++ cannot ask for. */
-#ifndef MOE_SM90_ACCESS_CUH
-#define MOE_SM90_ACCESS_CUH
+#ifndef MOE_PTX_ACCESS_CUH
+#define MOE_PTX_ACCESS_CUH
 
 #include "platform.h"
+
+/* Instructions name shared memory by a 32-bit address. */
+DEVICE uint32_t shared_address(const void *pointer) {
+    return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+/* As dynamic_shared, aligned to the period of the widest swizzle. */
+template <class T>
+DEVICE T *aligned_shared() {
+    extern __shared__ __align__(1024) unsigned char aligned_shared_bytes[];
+    return reinterpret_cast<T *>(aligned_shared_bytes);
+}
 
 /* Starts a copy of 16 bytes, or writes zeros and reads nothing, or if not `wanted` does neither. */
 DEVICE void copy_16(uint32_t to, const void *from, uint32_t zeros, bool wanted = true) {
@@ -69,6 +81,15 @@ DEVICE void await_count(const uint32_t *counter, uint32_t count) {
 DEVICE int opaque(int value) {
     asm volatile("" : "+r"(value));
     return value;
+}
+
+/* Likewise an address, which is worked out by this point. */
+DEVICE void pin(const char *&address) { asm volatile("" : "+l"(address)); }
+
+/* Adds to an address. The compiler does not merge this with the same step of other addresses. */
+template <int BYTES>
+DEVICE void advance_alone(const char *&address) {
+    asm("add.u64 %0, %0, %1;" : "+l"(address) : "n"(BYTES));
 }
 
 DEVICE uint4 load_shared(uint32_t from) {

@@ -1,0 +1,40 @@
+/* How wgmma's operands and sums are laid out. */
+#ifndef MOE_SM90_BOXES_CUH
+#define MOE_SM90_BOXES_CUH
+
+#include "ptx/access.cuh"
+#include "ptx/wgmma.cuh"
+
+/* Operands lie in boxes of 64 rows of 64 elements, with the 128-byte swizzle: the 16-byte chunk c
+ * of row r is at place c ^ (r % 8). */
+constexpr int BOX = 64;
+constexpr int BOX_ROW_BYTES = 128;
+constexpr int BOX_BYTES = BOX * BOX_ROW_BYTES;
+constexpr int CHUNK = 8; /* elements */
+constexpr int BOX_CHUNKS = BOX / CHUNK;
+constexpr int SLICES = BOX / 16; /* of K: one wgmma each */
+
+DEVICE uint32_t box_offset(int row, int chunk) {
+    return row * BOX_ROW_BYTES + ((chunk ^ (row & 7)) << 4);
+}
+
+/* The low word of the descriptor of consecutive boxes. It counts their address in units of 16
+ * bytes. */
+DEVICE uint32_t descriptor_of(const void *boxes) {
+    return (shared_address(boxes) & 0x3ffff) >> 4 | BOX_BYTES >> 4 << 16;
+}
+
+/* The whole descriptor of their `slice`th run of 16 along K. */
+template <Major MAJOR>
+DEVICE uint64_t slice_of(uint32_t descriptor, int slice) {
+    constexpr uint32_t SLICE_BYTES = MAJOR == K_MAJOR ? 32 : 16 * BOX_ROW_BYTES;
+    constexpr uint64_t SWIZZLE_128 = 1, EIGHT_ROWS = 8 * BOX_ROW_BYTES;
+    return SWIZZLE_128 << 62 | EIGHT_ROWS >> 4 << 32 | (descriptor + slice * (SLICE_BYTES >> 4));
+}
+
+/* A thread's share of the sums for each box of B. */
+constexpr int BOX_SUMS = 32;
+template <int BOXES>
+using Sums = float[BOXES * BOX_SUMS];
+
+#endif
