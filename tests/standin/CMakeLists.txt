@@ -1,20 +1,6 @@
-# The portable GPU kernels, compiled as plain C++ and checked on the CPU.
-enable_language(CXX)
-include(${PROJECT_SOURCE_DIR}/backends/cuda/portable/sources.cmake)
-
-moe_add_plugin(moe_backend_standin NO_INSTALL
-  plugin.c driver.cpp fibers.cpp ${MOE_PORTABLE_RUNTIME} ${MOE_PORTABLE_KERNELS})
-set_source_files_properties(${MOE_PORTABLE_KERNELS} PROPERTIES LANGUAGE CXX)
-target_include_directories(moe_backend_standin PRIVATE
-  ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/backends/cuda)
-set_target_properties(moe_backend_standin PROPERTIES CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden)
-
-# Kernels read memory through several types. An access that a GPU would refuse as misaligned traps.
-target_compile_options(moe_backend_standin PRIVATE
-  "$<$<COMPILE_LANGUAGE:CXX>:-O1;-Wall;-Wextra;-Wno-unknown-pragmas;-fno-strict-aliasing>"
-  "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=alignment;-fsanitize-undefined-trap-on-error>")
-# AddressSanitizer cannot follow a jump between stacks.
-set_source_files_properties(fibers.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
+# The portable GPU kernels as the hip backend has them, checked on the CPU.
+include(standin.cmake)
+moe_add_standin(standin plugin.c amd.c ${MOE_PORTABLE_KERNELS})
 
 moe_add_backend_tests(standin "huge long opens")
 if(TARGET moe_command)
@@ -24,7 +10,7 @@ endif()
 
 add_executable(moe_shortcut_tests shortcuts.c)
 target_link_libraries(moe_shortcut_tests PRIVATE moe_test_support)
-foreach(backend standin cuda hip)
+foreach(backend standin hopper cuda hip)
   if(TARGET moe_backend_${backend})
     add_test(NAME shortcuts.${backend} COMMAND moe_shortcut_tests)
     set_tests_properties(shortcuts.${backend} PROPERTIES

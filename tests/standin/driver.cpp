@@ -21,15 +21,14 @@ gpuError_t gpuGetDevice(int *ordinal) {
     return gpuSuccess;
 }
 
-/* With three processors, small cases already make a block take several turns. */
 gpuError_t gpuGetDeviceProperties(gpuDeviceProp *properties, int) {
-    *properties = {"CPU stand-in for a GPU", size_t(1) << 30, 3, 0, 0};
+    *properties = standin_device;
     return gpuSuccess;
 }
 
-/* The one attribute is the shared memory of a block, which is 64 KB on most AMD hardware. */
+/* The one attribute is the shared memory of a block. */
 gpuError_t gpuDeviceGetAttribute(int *value, int, int) {
-    *value = 64 << 10;
+    *value = standin_device.sharedMemPerBlockOptin;
     return gpuSuccess;
 }
 

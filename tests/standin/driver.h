@@ -31,8 +31,11 @@ typedef double *gpuEvent_t; /* seconds */
 typedef struct gpuDeviceProp {
     const char *name;
     size_t totalGlobalMem;
-    int multiProcessorCount, major, minor;
+    int multiProcessorCount, major, minor, sharedMemPerBlockOptin;
 } gpuDeviceProp;
+
+/* Each plugin defines what it stands in for. */
+extern const gpuDeviceProp standin_device;
 
 typedef struct gpuFuncAttributes {
     int ptxVersion;

@@ -5,6 +5,7 @@
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
+#include <type_traits>
 
 #include "fibers.h"
 
@@ -13,7 +14,7 @@
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-#define __shared__ static
+#define __shared__ thread_local /* a block has a thread of the host to itself */
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
 struct alignas(8) float2 {
@@ -60,7 +61,7 @@ inline bool __syncthreads_or(bool condition) {
 
 /* Fibers are never interrupted. */
 template <class T>
-T atomicAdd(T *sum, T value) {
+T atomicAdd(T *sum, std::common_type_t<T> value) {
     const T before = *sum;
     *sum += value;
     return before;

@@ -12,21 +12,29 @@
 
 #define DEVICE inline
 
-#include "portable/lone_block.cuh"
-
 /* ---- Launching, within the tighter of NVIDIA's and AMD's limits ---- */
 
-inline int gpu_cluster_limit(const gpu_device &) { return 1; }
+inline int gpu_cluster_limit(const gpu_device &device) {
+    return device.capability >= 90 ? GPU_MAX_CLUSTER : 1;
+}
+
+/* What __cluster_dims__ says of the kernels with these parameters. */
+template <class... Params>
+constexpr unsigned fixed_cluster = 1;
 
 template <class... Params>
 gpuError_t gpu_launch(const gpu_device &device, gpuStream_t, void (*kernel)(Params...), dim3 grid,
-                      unsigned /* cluster */, dim3 block, size_t shared_bytes, Params... params) {
+                      unsigned cluster, dim3 block, size_t shared_bytes, Params... params) {
+    cluster = std::max(cluster, fixed_cluster<Params...>);
     if (block.x > standin::max_threads || block.y * block.z != 1 ||
         uint64_t(grid.x) * block.x > UINT32_MAX || std::max(grid.y, grid.z) > UINT16_MAX ||
+        int(cluster) > gpu_cluster_limit(device) || grid.x % cluster != 0 ||
         shared_bytes > size_t(device.shared_bytes))
         return gpuErrorInvalidConfiguration;
-    const bool finished =
-        standin::run_grid(grid, block.x, shared_bytes, [&] { kernel(params...); });
+    /* Blocks side by side are slow. Only those that fill one of Hopper's processors share work. */
+    const unsigned resident = shared_bytes > 128 << 10 ? device.processors : 1;
+    const bool finished = standin::run_grid(
+        {grid, cluster, block.x, shared_bytes, resident, [&] { kernel(params...); }});
     return finished ? gpuSuccess : gpuErrorDeadlock;
 }
 
@@ -40,7 +48,7 @@ inline void prefetch_bytes(const void *, int) {}
 
 template <class T>
 T shuffle(T value, int lane) {
-    return standin::exchange(value, 32)[lane & 31];
+    return standin::exchange(value)[lane & 31];
 }
 
 template <class T>
@@ -49,7 +57,7 @@ T shuffle_xor(T value, int mask) {
 }
 
 inline uint32_t warp_ballot(bool condition) {
-    const bool *conditions = standin::exchange(condition, 32);
+    const bool *conditions = standin::exchange(condition);
     uint32_t bits = 0;
     for (int lane = 0; lane < 32; lane++)
         bits |= uint32_t(conditions[lane]) << lane;
@@ -57,11 +65,26 @@ inline uint32_t warp_ballot(bool condition) {
 }
 
 inline uint32_t warp_max(uint32_t value) {
-    const uint32_t *values = standin::exchange(value, 32);
+    const uint32_t *values = standin::exchange(value);
     return *std::max_element(values, values + 32);
 }
 
-inline void sync_warp() { standin::exchange(false, 32); }
+inline void sync_warp() { standin::exchange(false); }
+
+/* ---- Clusters ---- */
+
+inline void signal_cluster_start() { standin::arrive_in_cluster(); }
+inline void await_cluster_start() { standin::await_cluster(); }
+
+inline void sync_cluster() {
+    standin::arrive_in_cluster();
+    standin::await_cluster();
+}
+
+inline int *shared_of_block(int *own, int block) {
+    const uint32_t address = standin::in_block(standin::shared_address(own), block);
+    return static_cast<int *>(standin::shared_pointer(address, 0));
+}
 
 /* ---- Conversions and arithmetic: the HIP backend's own, over three of AMD's instructions ---- */
 

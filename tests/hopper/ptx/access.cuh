@@ -1,0 +1,73 @@
+/* The names of backends/cuda/ptx/access.cuh, on the models. */
+#ifndef MOE_PTX_ACCESS_CUH
+#define MOE_PTX_ACCESS_CUH
+
+#include "models.h"
+
+using standin::shared_address;
+
+template <class T>
+T *aligned_shared() {
+    return reinterpret_cast<T *>(dynamic_shared());
+}
+
+inline void copy_16(uint32_t to, const void *from, uint32_t zeros, bool wanted = true) {
+    if (wanted)
+        hopper::start_copy(to, from, 16, zeros ? 0 : 16);
+}
+
+inline void copy_up_to_16(uint32_t to, const void *from, int bytes) {
+    hopper::start_copy(to, from, 16, std::clamp(bytes, 0, 16));
+}
+
+inline void load_if(bool condition, uint4 &words, const void *from) {
+    if (condition)
+        words = *static_cast<const uint4 *>(from);
+}
+
+inline void store_if(bool condition, void *to, uint4 words) {
+    if (condition)
+        *static_cast<uint4 *>(to) = words;
+}
+
+inline uint4 load_or_zeros(bool condition, const void *from) {
+    return condition ? *static_cast<const uint4 *>(from) : uint4{};
+}
+
+inline uint32_t take_ticket(uint32_t *counter) { return (*counter)++; }
+inline void release_count(uint32_t *counter, uint32_t amount = 1) { *counter += amount; }
+
+inline uint32_t counted(const uint32_t *counter) {
+    standin::pause();
+    return *counter;
+}
+
+inline void await_count(const uint32_t *counter, uint32_t count) {
+    while (*counter < count)
+        standin::pause();
+}
+
+inline int opaque(int value) { return value; }
+inline void pin(const char *) {}
+
+template <int BYTES>
+void advance_alone(const char *&address) {
+    address += BYTES;
+}
+
+inline uint4 load_shared(uint32_t from) { return hopper::in_shared<uint4>(from); }
+inline void store_shared(uint32_t to, float2 pair) { hopper::in_shared<float2>(to) = pair; }
+
+template <bool TRANSPOSE>
+void store_matrices(uint32_t row, uint4 words) {
+    const hopper::Elements *lanes = standin::exchange(__builtin_bit_cast(hopper::Elements, words));
+    const int matrix = int(threadIdx.x % 32 / 8), own = int(threadIdx.x % 8);
+    hopper::Elements &to = hopper::in_shared<hopper::Elements>(row);
+    for (int i = 0; i < 8; i++) {
+        const int line = TRANSPOSE ? i : own, column = TRANSPOSE ? own : i;
+        to[i] = lanes[4 * line + column / 2][2 * matrix + column % 2];
+    }
+    sync_warp();
+}
+
+#endif

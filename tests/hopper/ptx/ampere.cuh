@@ -1,0 +1,53 @@
+/* The names of backends/cuda/ptx/ampere.cuh, on the models. */
+#ifndef MOE_PTX_AMPERE_CUH
+#define MOE_PTX_AMPERE_CUH
+
+#include "models.h"
+
+template <bool TRANSPOSE>
+void load_matrices(uint32_t (&words)[4], const void *row) {
+    const hopper::Elements *rows =
+        standin::exchange(hopper::in_shared<hopper::Elements>(standin::shared_address(row)));
+    const int line = int(threadIdx.x % 32 / 4), column = int(threadIdx.x % 4 * 2);
+    for (uint32_t &word : words) {
+        word = TRANSPOSE ? rows[column][line] | uint32_t(rows[column + 1][line]) << 16
+                         : rows[line][column] | uint32_t(rows[line][column + 1]) << 16;
+        rows += 8;
+    }
+}
+
+template <class T>
+void multiply_16_by_8(float *d, const uint32_t *a, const uint32_t *b) {
+    hopper::multiply_16_by_8(hopper::floats_of<T>(), d, a, b);
+}
+
+inline void multiply_add(float &to, float left, float right) { to += left * right; }
+
+struct Copy {
+    void start(void *to, const char *first, uint32_t row, uint32_t row_bytes, bool valid) {
+        start(to, first + uint64_t(row) * row_bytes, valid);
+    }
+    void start(void *to, const char *from, bool valid) {
+        hopper::start_copy(standin::shared_address(to), from, 16, valid ? 16 : 0);
+    }
+    void finish(void *) const {}
+};
+
+inline const char *settled(const char *address) { return address; }
+inline uint32_t settled(uint32_t value) { return value; }
+
+inline void copy_word(void *to, const void *from, bool valid) {
+    hopper::start_copy(standin::shared_address(to), from, 4, valid ? 4 : 0);
+}
+
+using hopper::commit_copies;
+
+template <int PENDING>
+void await_copies() {
+    hopper::await_copies(PENDING);
+}
+
+inline void store_streaming(void *to, uint4 words) { *static_cast<uint4 *>(to) = words; }
+inline void prefetch(const void *) {}
+
+#endif

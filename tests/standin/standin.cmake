@@ -1,0 +1,24 @@
+# moe_add_standin(<backend> <source>...) builds a backend whose GPU kernels are compiled as plain
+# C++, and run on the CPU. Its folder comes first on the include path.
+enable_language(CXX)
+include(${PROJECT_SOURCE_DIR}/backends/cuda/portable/sources.cmake)
+
+function(moe_add_standin backend)
+  set(target moe_backend_${backend})
+  set(engine driver.cpp fibers.cpp grid.cpp)
+  list(TRANSFORM engine PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
+  moe_add_plugin(${target} NO_INSTALL ${engine} ${MOE_PORTABLE_RUNTIME} ${ARGN})
+  target_include_directories(${target} PRIVATE
+    ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/backends/cuda)
+  set_target_properties(${target} PROPERTIES CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden)
+  list(FILTER ARGN INCLUDE REGEX "[.]cu$")
+  set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX)
+
+  # Kernels read memory through several types. An access that a GPU would refuse as misaligned
+  # traps.
+  target_compile_options(${target} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CXX>:-O1;-Wall;-Wextra;-Wno-unknown-pragmas;-Wno-psabi;-fno-strict-aliasing>"
+    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=alignment;-fsanitize-undefined-trap-on-error>")
+  # AddressSanitizer cannot follow a jump between stacks.
+  set_source_files_properties(${engine} PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
+endfunction()
