@@ -60,14 +60,23 @@ START_TEST(rows_past_a_row_count_are_neither_written_nor_read) {
 }
 END_TEST
 
+/* Only a source that outgrows the cache makes a GPU read the inverse. */
+static const struct {
+    int64_t tokens, width;
+} sources[] = {{48, 64}, {48, 65}, {48, 512}, {48, 513}, {2100, 1024}};
+
 START_TEST(gather_follows_the_index_whatever_the_inverse_says) {
-    enum { TOKENS = 48, TOP_K = 3, ROWS = TOKENS * TOP_K };
-    const int64_t width = (_i < 2 ? 64 : 512) + _i % 2;
-    moe_gather_args args = {OP(GATHER), .src = randomize(matrix(MOE_BF16, TOKENS, width), 1),
-                            .index = randomize_ints(vector(MOE_I32, ROWS), -1, TOKENS - 1),
-                            .row_of_slot =
-                                randomize_ints(matrix(MOE_I32, TOKENS, TOP_K), -1, ROWS - 1),
+    enum { TOP_K = 3, ROWS = 144 };
+    const int64_t tokens = sources[_i / 2].tokens, width = sources[_i / 2].width;
+    moe_gather_args args = {OP(GATHER), .src = randomize(matrix(MOE_BF16, tokens, width), 1),
+                            .index = randomize_ints(vector(MOE_I32, ROWS), -1, tokens - 1),
+                            .row_of_slot = matrix(MOE_I32, tokens, TOP_K),
                             .out = matrix(MOE_BF16, ROWS, width)};
+    if (_i % 2) {
+        args.row_of_slot = vector(MOE_I32, tokens + 9);
+        args.slot_offsets = randomize_ints(vector(MOE_I32, tokens + 1), -9, tokens + 18);
+    }
+    randomize_ints(args.row_of_slot, -9, ROWS + 9);
     double *want = temporary(ROWS * width * sizeof *want);
     for (int64_t at = 0; at < ROWS * width; at++) {
         const int64_t token = (int64_t)get(args.index, at / width);
@@ -266,7 +275,7 @@ Suite *movement_suite(void) {
     add_loop(suite, gather_gives_zeros_where_there_is_no_source, 2 * COUNT(forms));
     add_loop(suite, gather_gives_zeros_where_there_is_no_slot, 2 * COUNT(forms));
     add_loop(suite, rows_past_a_row_count_are_neither_written_nor_read, COUNT(forms));
-    add_loop(suite, gather_follows_the_index_whatever_the_inverse_says, 4);
+    add_loop(suite, gather_follows_the_index_whatever_the_inverse_says, 2 * COUNT(sources));
     add_loop(suite, gather_copies_bytes_of_any_width_and_alignment, 2 * COUNT(widths));
     add_loop(suite, a_slot_without_a_row_adds_nothing_and_takes_no_gradient, 2 * COUNT(forms));
     add_loop(suite, combine_adds_in_place, COUNT(forms));

@@ -36,7 +36,7 @@ struct Gather {
     }
 
     DEVICE bool inverse_misses(int row, Source source) const {
-        const Span owned = source.token < 0 ? Span() : inverse.slots_of(source.token, fault);
+        const Span owned = source.token < 0 ? Span() : inverse.hinted_slots(source.token);
         bool reached = false;
 #pragma unroll 4
         for (int slot = owned.begin; slot < owned.end; slot++)

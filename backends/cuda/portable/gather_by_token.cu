@@ -71,7 +71,7 @@ DEVICE void for_each_offer(bool wanted, int row, Source source, Copy copy) {
 template <class T>
 DEVICE void spread_token(const Gather &call, int token, Piece piece) {
     const TokenPiece<T> held(call, token, piece);
-    const Span owned = call.inverse.slots_of(token, call.fault);
+    const Span owned = call.inverse.hinted_slots(token);
     for (uint32_t first = owned.begin, end = owned.end; first < end; first += WARP) {
         const int own = first + lane_id() < end ? call.inverse.rows[first + lane_id()] : -1;
         const Source source = call.has_row(own) ? call.source_of(own) : Source();

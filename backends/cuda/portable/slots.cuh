@@ -19,13 +19,19 @@ DEVICE int checked_within(int index, Span span, uint32_t *fault) {
 }
 
 /* Two offsets, made to ascend within 0..limit. */
+DEVICE Span clamped_span(int begin, int end, int limit) {
+    begin = least(most(begin, 0), limit);
+    return {begin, least(most(end, begin), limit)};
+}
+
+/* Likewise, with a fault if they did not. */
 DEVICE Span checked_span(int begin, int end, int limit, uint32_t *fault) {
+    Span span = {begin, end};
     if (begin < 0 || end < begin || end > limit) {
         raise_fault(fault);
-        begin = least(most(begin, 0), limit);
-        end = least(most(end, begin), limit);
+        span = clamped_span(begin, end, limit);
     }
-    return {begin, end};
+    return span;
 }
 
 /* For every thread of the grid, which checks `count` spans that follow each other. */
@@ -45,6 +51,13 @@ struct SlotMap {
         if (offsets)
             return checked_span(offsets[token], offsets[token + tokens], count, fault);
         return {token * top_k, (token + tokens) * top_k};
+    }
+
+    /* For a map that is only a hint, and so has no faults. */
+    DEVICE Span hinted_slots(int token) const {
+        if (offsets)
+            return clamped_span(offsets[token], offsets[token + 1], count);
+        return {token * top_k, (token + 1) * top_k};
     }
 };
 

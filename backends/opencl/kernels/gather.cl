@@ -119,13 +119,22 @@ KERNEL(LANES) gather_bytes(GATHER_PARAMETERS) {
     }
 }
 
+/* Like token_slots. The inverse map is only a hint, and so has no faults. */
+INLINE Span hinted_slots(Tensor row_of_slot, Tensor slot_offsets, int token) {
+    if (!present(slot_offsets))
+        return token_slots(row_of_slot, slot_offsets, token);
+    const global int *bounds = ints(slot_offsets, 0) + token;
+    const Span slots = {max(bounds[0], 0), min(bounds[1], (int)elements(row_of_slot))};
+    return slots;
+}
+
 /* A unit reads one token and writes the rows that both maps give it, noting the slot of each in
  * `writers`. gather_missed follows, for the other rows, so the result is that of the index even if
  * row_of_slot is not its inverse. */
 KERNEL(LANES) gather_tokens(GATHER_PARAMETERS) {
     OPEN_GATHER;
     EACH_UNIT(token) {
-        const Span slots = token_slots(row_of_slot, slot_offsets, token);
+        const Span slots = hinted_slots(row_of_slot, slot_offsets, token);
         for (long column = LANE * PIECE; column < out.columns;
              column += IN_FLIGHT * LANES * PIECE) {
             Bits bits[IN_FLIGHT];
@@ -154,7 +163,7 @@ KERNEL(LANES) gather_tokens(GATHER_PARAMETERS) {
 INLINE bool inverse_reaches(Tensor row_of_slot, Tensor slot_offsets, Tensor writers, int token,
                             int row) {
     const int slot = ints(writers, 0)[row];
-    return within(token_slots(row_of_slot, slot_offsets, token), slot) &&
+    return within(hinted_slots(row_of_slot, slot_offsets, token), slot) &&
            peek(row_of_slot, slot) == row;
 }
 
