@@ -124,6 +124,10 @@ const family small_families[] = {
     {12, PRODUCT " dtype=f32 H={9|67|200} I={9|36|67} K=1 counts={2,0,33|70,17} {|shift=1} {|values=nan}"},
     {6, "{matmul|matmul_wgrad +g_index|matmul_act} dtype={bf16|f32} H=72 I=24 bad=index"},
     {3, "matmul_wgrad" FLOATS " -dw -x -x_index +dbias {|+scale} {|+g_index} I={7|72}" SUMS},
+    /* Sums that blocks share, tables of runs, and f32 operands that are padded. */
+    {4, "{act_grad|combine_wgrad} dtype={bf16|f32} T=2 K=1 {H=4099 I=4099|H=4104 I=4104}"},
+    {6, WGRAD FLOATS " +dbias H=9 I=5 K=1 {T=4500 -offsets|counts=700,0,300|T=90 E=200}"},
+    {2, "{matmul +index|matmul_wgrad +x_index +g_index} dtype=f32 T=400 K=8 E=8 H=131 I=395"},
     {12, "router" FLOATS INTS " T={1|9|40} H={5|64|72}" FEW_EXPERTS SCORES
          " {|+router_bias|+bias|-x -router|L=2}"},
     {8, "router_grad" FLOATS INTS " T={1|9|40} H={5|64|72}" FEW_EXPERTS SCORES SUMS
