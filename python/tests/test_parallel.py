@@ -123,6 +123,13 @@ def mistakes_raise_on_every_rank():
     even_split()
 
 
+def a_second_derivative_is_refused():
+    x = torch.randn(2, HIDDEN, requires_grad=True)
+    (dx,) = torch.autograd.grad(ParallelMoE(whole_layer())(x)[0].sum(), x, create_graph=True)
+    with pytest.raises(libmoe.Error, match="no second derivative"):
+        dx.sum().backward()
+
+
 def the_manual_runs():
     manual = (Path(__file__).parents[2] / "docs" / "clusters.md").read_text()
     (sample,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
@@ -149,6 +156,7 @@ SCENARIOS = [
     inference_and_backward_leave_no_memory,
     built_on_the_meta_device,
     mistakes_raise_on_every_rank,
+    a_second_derivative_is_refused,
     the_manual_runs,
     a_lost_rank_is_an_error,  # last: rank 1 ends without making the call
 ]

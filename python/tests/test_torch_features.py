@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+import libmoe
 import libmoe.torch as moe
 import plain
 from plain import TOLERANCES, assert_near, layer_tensors, normal
@@ -136,12 +137,22 @@ def test_checkpointing_gives_the_same_bits(device, program, kind):
     assert_same((out, *(tensor.grad for tensor in tensors.values())), results(program, tensors))
 
 
-def test_a_second_derivative_is_refused(device):
+@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("loss", [torch.sum, torch.norm])
+def test_a_second_derivative_is_refused(device, program, loss):
     tensors = layer_tensors()
-    out = moe.layer(**tensors, top_k=2)[0]
-    (dx,) = torch.autograd.grad(out.square().sum(), tensors["x"], create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        dx.sum().backward()
+    x, out = tensors["x"], program(**tensors)
+    (dx,) = torch.autograd.grad(loss(out), x, create_graph=True)
+    assert torch.equal(dx, torch.autograd.grad(loss(out), x, retain_graph=True)[0])
+    with pytest.raises(libmoe.Error, match="no second derivative"):
+        (out.sum() + dx.square().sum()).backward()
+
+
+@pytest.mark.parametrize("product", [functional.hvp, functional.jvp])
+def test_what_rests_on_a_second_derivative_is_refused(product):
+    x, *parameters = layer_tensors().values()
+    with pytest.raises(libmoe.Error, match="no second derivative"):
+        product(lambda x: moe.layer(x, *parameters, 2)[0].sum(), x, x)
 
 
 def test_forward_mode_is_refused():

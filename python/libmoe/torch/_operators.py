@@ -12,10 +12,10 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch._C._autograd import _get_current_graph_task_keep_graph
 from torch.autograd import forward_ad
-from torch.autograd.function import once_differentiable
 from torch.compiler import is_dynamo_compiling
 
 from libmoe._library import SIGNATURES
+from libmoe.torch._first_order import Gradients, first_order
 from libmoe.torch._launch import Allocate, Launcher
 from libmoe.torch._options import SCHEMA_TYPES
 from libmoe.torch._repeat import Tensors
@@ -166,7 +166,7 @@ class Operator:
         arguments += [f"Tensor? {name}" for name in self._carried]
         real, fake = self._boxed(launcher.launch), self._boxed(launcher.allocate)
         self.op = _define(name, arguments, len(launcher.results), real, fake)
-        backward = once_differentiable(self._backward)
+        backward = first_order(self._backward)
         torch.library.register_autograd(self.op, backward, setup_context=self._save, lib=_library)
 
         def forward(ctx: Any, *inputs: Any) -> Any:
@@ -216,10 +216,10 @@ class Operator:
         # Gradient buffers change between forward and backward, which saved tensors must not.
         ctx.kept = {name: values[name] for name in (*self._launcher.options, *self._carried)}
 
-    def _backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def _backward(self, ctx: Any, tensors: Tensors, grads: Tensors) -> Gradients:
         gradients: Mapping[str, Tensor | None] = {}
         if ctx.wanted and any(grad is not None for grad in grads):
-            saved = ctx.kept | dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+            saved = ctx.kept | dict(zip(ctx.saved_names, tensors, strict=True))
             named_grads = dict(zip(self._launcher.results, grads, strict=True))
             gradients = self._gradient(Backward(saved, ctx.wanted, named_grads, ctx))
         return tuple(gradients.get(name) for name in self._arguments)

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
-from torch.autograd.function import once_differentiable
 
 from libmoe import _cluster
 from libmoe._cluster import place
 from libmoe._library import Error, View, failure
 from libmoe.torch import _options
+from libmoe.torch._first_order import Gradients, first_order
 from libmoe.torch._group import Cluster, cluster_of
 from libmoe.torch._launch import view_of
 from libmoe.torch._module import MoE, SelectionBias, load_balancing_loss
@@ -120,10 +120,10 @@ class _Parallel(torch.autograd.Function):
         return out, logits, counts
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dout: Tensor, dlogits: Tensor, _counts: Tensor) -> tuple[Any, ...]:
+    @first_order
+    def backward(ctx: Any, saved: Sequence[Tensor], grads: Sequence[Tensor]) -> Gradients:
         layer: _Layer = ctx.layer
-        ticket, logits, *operands = ctx.saved_tensors
+        (ticket, logits, *operands), (dout, dlogits, _) = saved, grads
         with layer.cluster.or_refuse():
             if int(ticket) not in _passes:
                 raise Error("ParallelMoE: a hook has moved the saved tensors, and freed the pass")
