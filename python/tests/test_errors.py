@@ -62,6 +62,18 @@ def test_bad_plan_arguments(device):
         moe.plan(ids.float(), 4)
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_a_routing_is_not_taken_in_two_ways(device, training):
+    x, router, w1, w2 = layer_tensors().values()
+    ids, weights, plan = moe.route_and_plan(x @ router.T, 2)
+    with torch.set_grad_enabled(training):
+        for routing in (ids, plan):
+            with pytest.raises(libmoe.Error, match="with offsets, pass ids=None"):
+                moe.experts(x, routing, weights, w1, w2, offsets=plan.offsets)
+        with pytest.raises(libmoe.Error, match=r"\[18, 16\], but the plan has 9 tokens"):
+            moe.matmul(moe.gather(x, plan), w1, plan)
+
+
 def test_a_lazy_view_is_not_taken_for_its_memory(device):
     z, plan = torch.randn(2, 1, dtype=torch.complex64), moe.plan(torch.tensor([[1], [0]]), 2)
     for stored, lazy in ((z, z.conj()), (z.imag, z.conj().imag)):

@@ -166,9 +166,9 @@ def experts(
     """
     operands = (*autocast((x, w1, b1, w2, b2)), widened(weights))
     routing: tuple[Tensor | None, ...]
+    if ids is not None and offsets is not None:
+        raise Error("experts: the routing is ids, a Plan or offsets; with offsets, pass ids=None")
     if isinstance(ids, Plan):
-        if offsets is not None:
-            raise Error("experts: the routing is a Plan or offsets, not both")
         routing = (None, tokens, expert_map, *ids[1:])
     else:
         routing = (ids, tokens, expert_map, offsets, None, None, None, None)

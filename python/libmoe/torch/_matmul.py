@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
+from libmoe._library import Error
 from libmoe.torch import _writers
 from libmoe.torch._operators import Backward, Operator
-from libmoe.torch._plan import Plan
+from libmoe.torch._plan import Plan, token_count_of
 from libmoe.torch._rows import combined
 from libmoe.torch._tensors import (
     autocast,
@@ -80,6 +81,11 @@ def matmul(
     index = row_of_slot = slot_offsets = None
     if isinstance(offsets, Plan):
         _, offsets, row_of_slot, _, index, slot_offsets = offsets
+        if size(x, 0) != (tokens := token_count_of(row_of_slot, slot_offsets)):
+            raise Error(
+                f"matmul: x has shape {list(x.shape)}, but the plan has {tokens} tokens; for rows "
+                "that are already grouped, pass plan.offsets"
+            )
     options = (skip_unowned, out_dtype or operands[0].dtype)
     carried = (row_of_slot, slot_offsets, *(buffers(accumulate, _PARAMETERS) or (None, None)))
     out: Tensor = _matmul((*operands, index, offsets), options, carried)[0]

@@ -9,7 +9,7 @@ from torch import Tensor
 from libmoe._library import Error
 from libmoe.torch import _writers
 from libmoe.torch._operators import Operator
-from libmoe.torch._tensors import indices
+from libmoe.torch._tensors import indices, size
 
 
 class Plan(NamedTuple):
@@ -27,6 +27,10 @@ class Plan(NamedTuple):
     """[R]"""
     slot_offsets: Tensor | None = None
     """[T+1] each token's first slot, when tokens have different numbers of them."""
+
+
+def token_count_of(row_of_slot: Tensor, slot_offsets: Tensor | None) -> int:
+    return size(row_of_slot, 0) if slot_offsets is None else size(slot_offsets, 0) - 1
 
 
 def empty_maps(

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from libmoe.torch import _writers
 from libmoe.torch._operators import Backward, Operator
-from libmoe.torch._plan import Plan, plan_chunks
+from libmoe.torch._plan import Plan, plan_chunks, token_count_of
 from libmoe.torch._tensors import dense_rows, floats, size, widened
 
 
@@ -17,8 +17,7 @@ def _empty_rows(src: Tensor, index: Tensor) -> Tensor:
 
 
 def _empty_tokens(src: Tensor, row_of_slot: Tensor, slot_offsets: Tensor | None) -> Tensor:
-    tokens = size(row_of_slot, 0) if slot_offsets is None else size(slot_offsets, 0) - 1
-    return src.new_empty(tokens, size(src, -1))
+    return src.new_empty(token_count_of(row_of_slot, slot_offsets), size(src, -1))
 
 
 def combined(rows: Tensor, saved: dict[str, Any]) -> Tensor:
