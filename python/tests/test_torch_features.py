@@ -182,6 +182,13 @@ def test_load_balancing_loss(score):
     assert_near(moe.load_balancing_loss(logits, torch.full((4,), 3), score), torch.ones(()), 1e-6)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("score", list(plain.SCORES))
+def test_load_balancing_loss_sums_in_f32(device, score, dtype):
+    logits = torch.zeros(140_001, 2, dtype=dtype)
+    assert_near(moe.load_balancing_loss(logits, torch.tensor([3, 1]), score), torch.ones(()), 1e-6)
+
+
 def test_module_is_the_layer_on_its_parameters(device):
     options = {"score": "sigmoid", "gate_layout": "none", "activation": "relu2"}
     extras = {"expert_biases": True, "router_bias": True, "selection_bias": True}

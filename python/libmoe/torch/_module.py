@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from libmoe._library import Error
 from libmoe.torch._layer import layer
 from libmoe.torch._options import Score
+from libmoe.torch._tensors import HALVES
 
 
 def load_balancing_loss(logits: Tensor, counts: Tensor, score: Score = "softmax") -> Tensor:
@@ -22,6 +23,8 @@ def load_balancing_loss(logits: Tensor, counts: Tensor, score: Score = "softmax"
             f"load_balancing_loss: logits has shape {list(logits.shape)} and counts "
             f"{list(counts.shape)}, expected [T,E] and a count for each of all E experts"
         )
+    if logits.dtype in HALVES:  # a sum over the tokens overflows float16
+        logits = logits.float()
     if score == "softmax":
         shares = logits.softmax(-1)
     elif score == "sigmoid":

@@ -10,7 +10,7 @@ from torch._C import _is_any_autocast_enabled
 from libmoe._library import Error
 from libmoe.torch._operators import Backward
 
-_HALVES = (torch.float16, torch.bfloat16)
+HALVES = (torch.float16, torch.bfloat16)
 
 
 def size(tensor: Tensor, axis: int) -> int:
@@ -28,7 +28,7 @@ def floats(beside: Tensor, *shape: int) -> Tensor:
 
 def widened(tensor: Tensor | None) -> Tensor | None:
     """Routing weights and biases are f32, but many models hold them in their own dtype."""
-    return tensor.float() if tensor is not None and tensor.dtype in _HALVES else tensor
+    return tensor.float() if tensor is not None and tensor.dtype in HALVES else tensor
 
 
 def dense_rows(matrix: Tensor) -> Tensor:
@@ -44,9 +44,9 @@ def autocast(operands: tuple[Any, ...]) -> tuple[Any, ...]:
         return operands
     device_type = operands[0].device.type
     dtype = torch.get_autocast_dtype(device_type)
-    if not torch.is_autocast_enabled(device_type) or dtype not in _HALVES:
+    if not torch.is_autocast_enabled(device_type) or dtype not in HALVES:
         return operands
-    eligible = (torch.float32, *_HALVES)
+    eligible = (torch.float32, *HALVES)
     return tuple([t.to(dtype) if t is not None and t.dtype in eligible else t for t in operands])
 
 
