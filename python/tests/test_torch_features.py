@@ -161,6 +161,13 @@ def test_forward_mode_is_refused():
         moe.layer(forward_ad.make_dual(x, x), *parameters, 2)
 
 
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap, torch.func.functionalize])
+def test_a_function_transform_is_refused(transform):
+    x, *parameters = (tensor.detach() for tensor in layer_tensors().values())
+    with pytest.raises(libmoe.Error, match=r"layer: torch\.func"):
+        transform(lambda x: moe.layer(x[0], *parameters, 2)[0].sum())(x[None, None])
+
+
 def test_threads_share_one_cached_call():
     @torch.no_grad()
     def repeat(tensors):

@@ -4,17 +4,19 @@ The dispatcher costs more host time than a decode step's kernels take, so a call
 only when something there needs to see it: a tracer, a dispatch mode or a tensor subclass.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._C._autograd import _get_current_graph_task_keep_graph
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from libmoe._library import SIGNATURES
+from libmoe._library import SIGNATURES, Error, Status
 from libmoe.torch._first_order import Gradients, first_order
 from libmoe.torch._launch import Allocate, Launcher
 from libmoe.torch._options import SCHEMA_TYPES
@@ -24,10 +26,11 @@ _library = torch.library.Library("libmoe", "DEF")
 _PLAIN = {type(None), Tensor, torch.nn.Parameter}
 
 
-def _intercepted(first: Tensor, tensors: Tensors) -> bool:
+def _intercepted(tensors: Any) -> Any:
+    """The first tensor is never None."""
     if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing():
         return True
-    return not _PLAIN.issuperset(map(type, tensors)) or first.is_meta
+    return not _PLAIN.issuperset(map(type, tensors)) or tensors[0].is_meta
 
 
 def needs_grad(tensors: Tensors) -> bool:
@@ -84,21 +87,21 @@ class Writer:
 
     def __call__(self, given: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Takes operands and options by name, and from `given` those that the operation has."""
-        values = {**(given or {}), **named}
-        tensors = [values.get(name) for name in self.tensors]
-        options = tuple([values[name] for name in self.options])
-        present = [tensor for tensor in tensors if tensor is not None]
-        if _intercepted(present[0], present):
-            self.op(*[None if tensor is None else tensor.detach() for tensor in tensors], *options)
+        values = {**given, **named} if given else named
+        tensors = list(map(values.get, self.tensors))
+        options = tuple([values[name] for name in self._launcher.options])
+        if _intercepted(tensors):
+            detached = [None if tensor is None else tensor.detach() for tensor in tensors]
+            self.op(*detached, *options[: len(self.options)])
         else:
-            self._launcher.launch(tensors, options + tuple([values[n] for n in self._overwrites]))
+            self._launcher.launch(tensors, options)
 
 
 class Backward(NamedTuple):
     """What a gradient function is told."""
 
     saved: dict[str, Any]  # the forward's options, carried tensors and saved tensors
-    wanted: set[str]  # the arguments that need a gradient
+    wanted: frozenset[str]  # the arguments that need a gradient
     grads: dict[str, Any]  # of the results; None where a result was not used
     ctx: Any
 
@@ -108,7 +111,7 @@ class Backward(NamedTuple):
         It may not if the graph is kept, or if a tracer, a mode or a hook could have seen it.
         """
         grads = [grad for grad in self.grads.values() if grad is not None]
-        if _intercepted(grads[0], grads) or _get_current_graph_task_keep_graph():
+        if _intercepted(grads) or _get_current_graph_task_keep_graph():
             return False
         if not getattr(self.ctx, "unobserved", False):
             return False
@@ -155,11 +158,13 @@ class Operator:
         )
         self._carried = carried.split()
         self._nothing_carried = (None,) * len(self._carried)
-        self._arguments = (*launcher.tensors, *launcher.options, *self._carried)
-        self._differentiable = differentiable.split()
+        self._kept = (*launcher.options, *self._carried)
+        self._arguments = (*launcher.tensors, *self._kept)
+        self._constant = [result not in differentiable.split() for result in launcher.results]
         self._saves = {argument: names.split() for argument, names in (saves or {}).items()}
         self._spares = spares
         self._gradient = gradient
+        self._needs = functools.cache(self._find_needs)
 
         arguments = [f"Tensor? {name}" for name in launcher.tensors]
         arguments += _option_arguments(launcher.options)
@@ -177,12 +182,17 @@ class Operator:
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(f"libmoe_{name}", (torch.autograd.Function,), methods)
-        self._record = function.apply
+        # Function.apply itself first goes through every argument in Python, for torch.func's sake.
+        self._record = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def __call__(self, tensors: Any, options: tuple[Any, ...] = (), carried: Tensors = ()) -> Any:
         """Returns the sequence of results. The first tensor is never None."""
-        if _intercepted(tensors[0], tensors):
+        if _intercepted(tensors):
             function = self.op
+        elif _are_functorch_transforms_active():
+            raise Error(
+                f"{self._launcher.operation}: torch.func cannot transform it", Status.UNSUPPORTED
+            )
         elif needs_grad(tensors) or forward_ad._current_level >= 0:
             function = self._record  # it refuses a tangent, which a bare launch would lose
         else:
@@ -201,25 +211,34 @@ class Operator:
 
         return boxed
 
-    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        values = dict(zip(self._arguments, inputs, strict=True))
-        outputs = output if isinstance(output, tuple) else (output,)
-        named = zip(self._launcher.results, outputs, strict=True)
-        results = {name: result for name, result in named if result is not None}
-        ctx.mark_non_differentiable(*(results[n] for n in results if n not in self._differentiable))
-        ctx.set_materialize_grads(False)
+    def _find_needs(self, flags: tuple[bool, ...]) -> tuple[frozenset[str], list[str]]:
+        """For `ctx.needs_input_grad`: the wanted gradients, and the tensors that those read."""
+        wanted = frozenset(compress(self._arguments, flags)).intersection(self._saves)
+        return wanted, sorted({name for each in wanted for name in self._saves[each]})
 
-        ctx.wanted = {name for name in self._saves if getattr(values[name], "requires_grad", False)}
-        ctx.saved_names = sorted({name for wanted in ctx.wanted for name in self._saves[wanted]})
-        values |= results | dict.fromkeys(self._spares(values).split())
-        ctx.save_for_backward(*[values[name] for name in ctx.saved_names])
+    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        outputs = output if isinstance(output, tuple) else (output,)
+        ctx.mark_non_differentiable(
+            *[t for t in compress(outputs, self._constant) if t is not None]
+        )
+        ctx.set_materialize_grads(False)
+        ctx.wanted, ctx.saved_names = self._needs(ctx.needs_input_grad)
+
+        values = dict(zip(self._arguments, inputs, strict=True))
+        for name, result in zip(self._launcher.results, outputs, strict=True):
+            if result is not None:
+                values[name] = result
+        for name in self._spares(values).split():
+            values[name] = None
+        ctx.save_for_backward(*map(values.__getitem__, ctx.saved_names))
         # Gradient buffers change between forward and backward, which saved tensors must not.
-        ctx.kept = {name: values[name] for name in (*self._launcher.options, *self._carried)}
+        ctx.kept = inputs[len(self._launcher.tensors) :]
 
     def _backward(self, ctx: Any, tensors: Tensors, grads: Tensors) -> Gradients:
         gradients: Mapping[str, Tensor | None] = {}
         if ctx.wanted and any(grad is not None for grad in grads):
-            saved = ctx.kept | dict(zip(ctx.saved_names, tensors, strict=True))
+            saved = dict(zip(self._kept, ctx.kept, strict=True))
+            saved.update(zip(ctx.saved_names, tensors, strict=True))
             named_grads = dict(zip(self._launcher.results, grads, strict=True))
             gradients = self._gradient(Backward(saved, ctx.wanted, named_grads, ctx))
-        return tuple(gradients.get(name) for name in self._arguments)
+        return tuple(map(gradients.get, self._arguments))
