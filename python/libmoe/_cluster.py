@@ -15,7 +15,7 @@ from ctypes import (
     c_void_p,
 )
 
-from libmoe._library import ABSENT, Error, View, c_api, failure
+from libmoe._library import ABSENT, Error, c_api, failure
 
 ERROR_BYTES = 2048
 
@@ -69,11 +69,11 @@ forward, backward = c_api.moe_parallel_forward, c_api.moe_parallel_backward
 refuse, free_pass = c_api.moe_cluster_refuse, c_api.moe_pass_free
 
 
-def pack(options: bytes, names: str, views: Mapping[str, View]) -> bytes:
+def pack(options: bytes, names: str, views: Mapping[str, bytes]) -> bytes:
     """An argument struct: its size, the members that follow that, and its tensors."""
     packed = bytearray(4) + options + bytes(-(4 + len(options)) % 8)
     for name in names.split():
-        packed += views[name].packed() if name in views else ABSENT
+        packed += views.get(name, ABSENT)
     packed[:4] = bytes(c_uint32(len(packed)))
     return bytes(packed)
 

@@ -8,7 +8,7 @@ import os
 import re
 import struct
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_uint32, c_uint64, c_void_p
 from importlib import resources
 from typing import NamedTuple
@@ -149,23 +149,20 @@ class DType(enum.IntEnum):
     U8 = 6
 
 
-class View(NamedTuple):
-    """A `moe_tensor`."""
-
-    address: int
-    dtype: DType
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-
-    def packed(self) -> bytes:
-        """The axes are padded or cut to three. The library refuses a rank over that."""
-        shape, stride = ((*sizes, 0, 0, 0)[:3] for sizes in (self.shape, self.stride))
-        return _TENSOR.pack(self.address, 0, self.dtype, len(self.shape), *shape, *stride)
-
-
 _HEADER = struct.Struct("II")
-_TENSOR = struct.Struct("QQii3q3q")
-ABSENT = bytes(_TENSOR.size)
+# A moe_tensor of each rank.
+_TENSORS = [struct.Struct("QQii" + 2 * f"{rank}q{24 - 8 * rank}x") for rank in range(4)]
+ABSENT = bytes(_TENSORS[0].size)
+
+
+def pack_tensor(address: int, dtype: DType, shape: Sequence[int], stride: Sequence[int]) -> bytes:
+    """A `moe_tensor`. Axes past the third are cut, as the library refuses such a rank."""
+    rank = len(shape)
+    if rank > 3:
+        shape, stride = shape[:3], stride[:3]
+    return _TENSORS[len(shape)].pack(address, 0, dtype, rank, *shape, *stride)
+
+
 _EXEC_WORDS = 7
 # The members of moe_exec, which ends a call's words.
 STREAM, WORKSPACE, _WORKSPACE_BYTES, _KERNEL = (word - _EXEC_WORDS for word in (0, 1, 3, 4))
@@ -185,7 +182,7 @@ class Call:
         device: int,
         signature: Signature,
         options: bytes,
-        views: Mapping[str, View],
+        views: Mapping[str, bytes],
         kernel: str | None,
     ) -> None:
         args = bytearray(signature.size + 8 * _EXEC_WORDS)
@@ -193,7 +190,7 @@ class Call:
         args[: len(header)] = header
         offsets = [signature.operands[name].offset for name in views]
         for offset, view in zip(offsets, views.values(), strict=True):
-            args[offset : offset + _TENSOR.size] = view.packed()
+            args[offset : offset + len(view)] = view
 
         self.device = device
         self.words = array("Q", args)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from libmoe import _library
-from libmoe._library import Call, DType, Error, Status, View
+from libmoe._library import Call, DType, Error, Status, pack_tensor
 from libmoe.torch import _options
 from libmoe.torch._repeat import Repeat, Tensors, raw_stream, repeater
 
@@ -38,17 +38,17 @@ def device_handle(device: torch.device) -> int:
     raise Error(f"no backend runs tensors on {device}", Status.UNAVAILABLE)
 
 
-def view_of(name: str, tensor: Tensor, bytes_only: bool = False) -> View:
-    """`name` is for messages. With `bytes_only`, a matrix of another dtype is viewed as bytes."""
+def view_of(name: str, tensor: Tensor, bytes_only: bool = False) -> bytes:
+    """A `moe_tensor`. With `bytes_only`, a matrix of another dtype is viewed as bytes."""
     if tensor.is_neg() or tensor.is_conj():
         raise Error(f"{name} is a lazy view; call resolve_neg() and resolve_conj() on it")
-    shape, stride = tuple(tensor.shape), tensor.stride()
-    if tensor.dtype in _DTYPES:
-        return View(tensor.data_ptr(), _DTYPES[tensor.dtype], shape, stride)
+    shape, stride = tensor.shape, tensor.stride()
+    if dtype := _DTYPES.get(tensor.dtype):
+        return pack_tensor(tensor.data_ptr(), dtype, shape, stride)
     if bytes_only and tensor.dim() == 2:
         size = tensor.itemsize
         byte_stride = (stride[0] * size, 1 if shape[1] == 1 else stride[1])
-        return View(tensor.data_ptr(), DType.U8, (shape[0], shape[1] * size), byte_stride)
+        return pack_tensor(tensor.data_ptr(), DType.U8, (shape[0], shape[1] * size), byte_stride)
     raise Error(
         f"{name} is {tensor.dtype}; libmoe computes in float32, float16 or bfloat16, with int32 or "
         "int64 indices"
@@ -76,7 +76,7 @@ class Launcher:
     ) -> None:
         self.operation = operation
         self.tensors = tensors
-        self.options = options
+        self.options = tuple(options)
         self.results = results
         self._allocate = allocate
         self._signature = _library.SIGNATURES[operation]
@@ -84,10 +84,10 @@ class Launcher:
 
     def allocate(self, tensors: Tensors, options: Sequence[Any]) -> Tensors:
         """Uninitialised results. It works on fake tensors too."""
-        self._common_device(tensors)
+        self._check_devices(tensors)
         named = zip((*self.tensors, *self.options), (*tensors, *options), strict=True)
         made = self._allocate(SimpleNamespace(**dict(named)))
-        return tuple(made.get(name) for name in self.results)
+        return tuple(map(made.get, self.results))
 
     def launch(self, tensors: Any, options: tuple[Any, ...]) -> Tensors:
         """The hot path. The first tensor is never None."""
@@ -101,10 +101,8 @@ class Launcher:
         self._cache[key] = (repeat, *self._cache.get(key, ()))[:_CALLS_PER_KEY]
         return cast(Tensors, repeat(tensors))
 
-    def _prepare(self, tensors: Tensors, options: tuple[Any, ...]) -> Repeat:
-        named_options = dict(zip(self.options, options, strict=True))
-        packed = _options.pack(self.operation, named_options)
-        device = self._common_device(tensors)
+    def _prepare(self, tensors: Any, options: tuple[Any, ...]) -> Repeat:
+        packed = _options.pack(self.operation, self.options, options)
         results = self.allocate(tensors, options)
         named = zip((*self.tensors, *self.results), (*tensors, *results), strict=True)
         operands = self._signature.operands
@@ -113,15 +111,13 @@ class Launcher:
             for name, tensor in named
             if tensor is not None
         }
-        call = Call(
-            device_handle(device), self._signature, packed, views, named_options.get("kernel")
-        )
+        kernel = options[self.options.index("kernel")] if "kernel" in self.options else None
+        device = tensors[0].device
+        call = Call(device_handle(device), self._signature, packed, views, kernel)
         return repeater(call, device, tensors, results)
 
-    def _common_device(self, tensors: Tensors) -> torch.device:
-        named = zip(self.tensors, tensors, strict=True)
-        (first, device), *others = ((name, t.device) for name, t in named if t is not None)
-        for name, other in others:
-            if other != device:
+    def _check_devices(self, tensors: Any) -> None:
+        first, device = self.tensors[0], tensors[0].device
+        for name, tensor in zip(self.tensors, tensors, strict=True):
+            if tensor is not None and (other := tensor.device) != device:
                 raise Error(f"{self.operation}: {name} is on {other}, but {first} is on {device}")
-        return device

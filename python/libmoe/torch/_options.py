@@ -1,9 +1,9 @@
 """The scalar arguments of the operations: their place in a torch schema and in a C struct."""
 
 import ctypes
+import functools
 import numbers
 import struct
-from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
 from libmoe._library import Error
@@ -60,10 +60,11 @@ def _pack_member(name: str, value: Any) -> bytes:
     return struct.pack("f" if _MEMBERS[name].startswith("float") else "i", value)
 
 
-def pack(operation: str, options: Mapping[str, Any]) -> bytes:
+@functools.lru_cache(maxsize=1024)
+def pack(operation: str, names: tuple[str, ...], values: tuple[Any, ...]) -> bytes:
     """The members that lie between an argument struct's header and its first tensor."""
     packed = b""
-    for name, value in options.items():
+    for name, value in zip(names, values, strict=True):
         try:
             packed += _pack_member(name, value) if name in _MEMBERS else b""
         except (ValueError, OverflowError, struct.error) as error:

@@ -101,7 +101,7 @@ def _binder(given: tuple[bool, ...], made: tuple[bool, ...]) -> Any:
 def repeater(call: Call, device: torch.device, tensors: Tensors, results: Tensors) -> Repeat:
     """For a call that was checked with these arguments and results."""
     present = [tensor for tensor in tensors if tensor is not None]
-    given, made = (tuple(t is not None for t in group) for group in (tensors, results))
+    given, made = (tuple([t is not None for t in group]) for group in (tensors, results))
     bind: Callable[..., Repeat] = _binder(given, made)
     return bind(
         call,

@@ -15,7 +15,7 @@ from torch import Tensor, distributed, nn
 
 from libmoe import _cluster
 from libmoe._cluster import place
-from libmoe._library import Error, View, failure
+from libmoe._library import Error, failure
 from libmoe.torch import _options
 from libmoe.torch._first_order import Gradients, first_order
 from libmoe.torch._group import Cluster, cluster_of
@@ -48,7 +48,7 @@ class _Layer:
     def __init__(
         self, cluster: Cluster, placement: Sequence[int], chunks: int, options: Mapping[str, Any]
     ) -> None:
-        names = f"{_options.ROUTING} {_options.ACTIVATION}".split()
+        names = tuple(f"{_options.ROUTING} {_options.ACTIVATION}".split())
         if unknown := options.keys() - names:
             raise Error(f"ParallelMoE has no option {', '.join(sorted(unknown))}")
         values = _DEFAULTS | dict(options) | {"replay": False}
@@ -57,9 +57,11 @@ class _Layer:
         self._options = struct.pack(
             "=iqQ", chunks, len(placement), self._placement.buffer_info()[0]
         )
-        self._options += _options.pack("ParallelMoE", {name: values[name] for name in names})
+        self._options += _options.pack(
+            "ParallelMoE", names, tuple([values[name] for name in names])
+        )
 
-    def _views(self, tensors: Mapping[str, Tensor | None]) -> dict[str, View]:
+    def _views(self, tensors: Mapping[str, Tensor | None]) -> dict[str, bytes]:
         views = {}
         for name, tensor in tensors.items():
             if tensor is None:
