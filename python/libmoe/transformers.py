@@ -12,6 +12,7 @@ from transformers.integrations.moe import ExpertsInterface, _default_apply_gate
 import libmoe.torch as moe
 from libmoe._gates import Activation, identify
 from libmoe.torch._options import Function, GateLayout
+from libmoe.torch._tensors import autocast, dense_rows
 
 __all__ = ["experts_forward"]
 
@@ -78,8 +79,9 @@ def experts_forward(
     if module.has_bias:
         b1 = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
         b2 = module.down_proj_bias
-    x = hidden_states if hidden_states.dtype == w1.dtype else hidden_states.to(w1.dtype)
-    x, ids, weights = x.contiguous(), top_k_index.contiguous(), top_k_weights.contiguous()
+    x, w1 = autocast((hidden_states, w1))
+    x = x if x.dtype == w1.dtype else x.to(w1.dtype)
+    x, ids, weights = dense_rows(x), top_k_index.contiguous(), top_k_weights.contiguous()
 
     out: Tensor
     if found := _activation(module):
@@ -101,7 +103,7 @@ def experts_forward(
     else:
         plan = moe.plan(ids, w1.shape[0])
         h = moe.matmul(x, w1, plan, bias=b1)
-        rows = moe.matmul(_gate(module)(h).contiguous(), w2, plan.offsets, bias=b2)
+        rows = moe.matmul(dense_rows(_gate(module)(h)), w2, plan.offsets, bias=b2)
         out = moe.combine(rows, plan, weights)
     return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
 

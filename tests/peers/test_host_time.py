@@ -42,6 +42,7 @@ def test_every_public_function_is_measured(counts):
     }
     for kind in ("inference", "forward", "backward"):
         assert found["layer", kind] == found["experts", kind] == "1 0.0 0"
+        assert found["MoE", kind] == "1" + found["load_balancing_loss", kind][1:]
 
 
 def test_copies_are_counted_with_their_size(counts):

@@ -31,7 +31,7 @@ def _empty_product(call: SimpleNamespace) -> dict[str, Tensor]:
 def _gradient(backward: Backward) -> dict[str, Tensor]:
     saved, wanted, grads, _ = backward
     w, offsets = saved["w"], saved["offsets"]
-    g = dense_rows(grads["out"]).to(w.dtype)
+    g = dense_rows(grads["out"].to(w.dtype))
     outputs, gradients = parameter_gradients(backward, _PARAMETERS)
     if wanted - {"x"}:
         inputs = {"x": saved["x"], "x_index": saved["index"]} if "w" in wanted else {}

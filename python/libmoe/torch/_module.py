@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from libmoe._library import Error
 from libmoe.torch._layer import layer
 from libmoe.torch._options import Score
-from libmoe.torch._tensors import HALVES
+from libmoe.torch._tensors import HALVES, dense_rows
 
 
 def load_balancing_loss(logits: Tensor, counts: Tensor, score: Score = "softmax") -> Tensor:
@@ -108,7 +108,7 @@ class MoE(SelectionBias):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         out, logits, counts = layer(
-            x.reshape(-1, x.shape[-1]).contiguous(),
+            dense_rows(x.reshape(-1, x.shape[-1])),
             self.router,
             self.w1,
             self.w2,

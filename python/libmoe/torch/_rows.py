@@ -122,9 +122,11 @@ def combine(
         add: [T,H], where the sum starts; a shared expert's output, for one.
     """
     tensors = (rows, plan.row_of_slot, plan.slot_offsets, widened(weights), add)
-    inverse = (plan.token_of_row, plan.slot_of_row)
+    inverse = [plan.token_of_row, plan.slot_of_row]
     if rows.requires_grad and (extra := size(rows, 0) - size(plan.token_of_row, 0)):
-        inverse = (pad(inverse[0], (0, extra), value=-1), pad(inverse[1], (0, extra), value=-1))
+        inverse = [
+            each[:extra] if extra < 0 else pad(each, (0, extra), value=-1) for each in inverse
+        ]
     out: Tensor = _combine(tensors, carried=inverse)[0]
     return out
 

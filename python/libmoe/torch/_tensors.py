@@ -32,7 +32,7 @@ def widened(tensor: Tensor | None) -> Tensor | None:
 
 
 def dense_rows(matrix: Tensor) -> Tensor:
-    """Copies a matrix only if its rows have gaps or overlap, as the gradient of a sum's do."""
+    """Copies a matrix only if a row has gaps or rows overlap, as in the gradient of a sum."""
     if matrix.stride(-1) == 1 and matrix.stride(0) >= matrix.shape[-1]:
         return matrix
     return matrix.contiguous()

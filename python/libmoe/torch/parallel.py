@@ -203,7 +203,7 @@ class ParallelMoE(SelectionBias):
         cluster = cluster_of(group, self.router.device)
         with cluster.or_refuse():
             layer = _Layer(cluster, self.placement, self.chunks, self.options)
-            tokens = x.reshape(-1, x.shape[-1]).contiguous()
+            tokens = dense_rows(x.reshape(-1, x.shape[-1]))
             operands = autocast((tokens, *(getattr(self, name) for name in _OPERANDS[1:])))
         out, logits, counts = _run(layer, needs_grad(operands), widened(self.bias), *operands)
         self.counts = counts
