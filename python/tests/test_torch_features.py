@@ -108,6 +108,16 @@ def test_export(device):
     assert_same(torch.export.export(module, (x,)).module()(x), module(x))
 
 
+def test_what_was_exported_for_inference_runs_with_gradients_enabled(device):
+    module, x = moe.MoE(16, 8, 4, 2), torch.randn(5, 16)
+    with torch.no_grad():
+        exported = torch.export.export(module, (x,)).module()
+    out, _ = exported(x)
+    assert torch.equal(out, module(x)[0])
+    with pytest.raises(libmoe.Error, match="layer: it was traced without gradients"):
+        out.sum().backward()
+
+
 def test_meta_tensors_give_shapes():
     with torch.device("meta"), torch.no_grad():
         assert [r.shape for r in moe.layer(**layer_tensors(), top_k=2)] == [(9, 16), (9, 4), (4,)]

@@ -230,7 +230,7 @@ class Operator:
                 values[name] = result
         for name in self._spares(values).split():
             values[name] = None
-        ctx.save_for_backward(*map(values.__getitem__, ctx.saved_names))
+        ctx.save_for_backward(*map(values.get, ctx.saved_names))
         # Gradient buffers change between forward and backward, which saved tensors must not.
         ctx.kept = inputs[len(self._launcher.tensors) :]
 
@@ -239,6 +239,11 @@ class Operator:
         if ctx.wanted and any(grad is not None for grad in grads):
             saved = dict(zip(self._kept, ctx.kept, strict=True))
             saved.update(zip(ctx.saved_names, tensors, strict=True))
+            if not saved.get("train", True):
+                raise Error(
+                    f"{self._launcher.operation}: it was traced without gradients, and so keeps "
+                    "nothing for backward; trace or export it with gradients enabled"
+                )
             named_grads = dict(zip(self._launcher.results, grads, strict=True))
             gradients = self._gradient(Backward(saved, ctx.wanted, named_grads, ctx))
         return tuple(map(gradients.get, self._arguments))
