@@ -21,6 +21,9 @@ from plain import layer_tensors
         ("x", lambda x: x[0, 0], "layer: x has rank 0"),
         ("x", lambda x: x[None, None], "layer: x has rank 4"),
         ("x", lambda x: x.T.contiguous().T, "layer: x .*stride"),
+        ("x", lambda x: x.to_sparse(), "layer: x has layout torch.sparse_coo"),
+        ("router", lambda _: None, "layer: router is required"),
+        ("w1", lambda _: None, "layer: w1 is required"),
         ("router", lambda router: router[:, :8], "layer: router .*H"),
         ("w1", lambda w1: w1.half(), "w1 has dtype f16"),
         ("w1", lambda w1: w1.repeat(1, 1, 2)[..., ::2], "w1 .*stride"),
@@ -60,6 +63,20 @@ def test_bad_plan_arguments(device):
         moe.plan(ids[0], 4, tokens=ids[0])
     with pytest.raises(libmoe.Error, match="ids has dtype f32"):
         moe.plan(ids.float(), 4)
+    with pytest.raises(libmoe.Error, match="token_count is -3"):
+        moe.plan(ids[0], 4, tokens=ids[0], token_count=-3)
+    for function in (moe.gather, moe.combine):
+        with pytest.raises(libmoe.Error, match=f"{function.__name__}: plan is a Tensor"):
+            function(torch.zeros(3, 1), ids)
+
+
+def test_a_module_refuses_bad_settings_when_it_is_made():
+    with pytest.raises(libmoe.Error, match=r"no option renormalise; it has .*renormalize"):
+        moe.MoE(16, 8, 4, 2, renormalise=True)
+    with pytest.raises(libmoe.Error, match="no option bias; it has expert_biases"):
+        moe.MoE(16, 8, 4, 2, bias=True)
+    with pytest.raises(libmoe.Error, match=r"are \(16, 0, 4\), expected 1 or more"):
+        moe.MoE(16, 0, 4, 2)
 
 
 @pytest.mark.parametrize("training", [False, True])

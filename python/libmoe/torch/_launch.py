@@ -42,6 +42,8 @@ def view_of(name: str, tensor: Tensor, bytes_only: bool = False) -> bytes:
     """A `moe_tensor`. With `bytes_only`, a matrix of another dtype is viewed as bytes."""
     if tensor.is_neg() or tensor.is_conj():
         raise Error(f"{name} is a lazy view; call resolve_neg() and resolve_conj() on it")
+    if tensor.layout != torch.strided:
+        raise Error(f"{name} has layout {tensor.layout}; call to_dense() on it")
     shape, stride = tensor.shape, tensor.stride()
     if dtype := _DTYPES.get(tensor.dtype):
         return pack_tensor(tensor.data_ptr(), dtype, shape, stride)

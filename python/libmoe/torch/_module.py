@@ -11,6 +11,9 @@ from libmoe.torch._layer import layer
 from libmoe.torch._options import Score
 from libmoe.torch._tensors import HALVES, dense_rows
 
+# The keywords of `layer`, but for those that the module gives itself.
+_OPTIONS = (layer.__kwdefaults__ or {}).keys() - {"router_bias", "bias", "b1", "b2"}
+
 
 def load_balancing_loss(logits: Tensor, counts: Tensor, score: Score = "softmax") -> Tensor:
     """The Switch Transformer's loss, from the results of `layer`. Even loads give 1.
@@ -80,6 +83,15 @@ class MoE(SelectionBias):
         **options: Any,
     ) -> None:
         super().__init__()
+        if unknown := options.keys() - _OPTIONS:
+            raise Error(
+                f"MoE has no option {', '.join(sorted(unknown))}; it has expert_biases, "
+                f"router_bias, selection_bias, device, dtype, {', '.join(sorted(_OPTIONS))}"
+            )
+        if min(hidden, width, experts) < 1:
+            raise Error(
+                f"MoE: hidden, width and experts are {hidden, width, experts}, expected 1 or more"
+            )
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))

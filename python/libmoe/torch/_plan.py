@@ -29,6 +29,13 @@ class Plan(NamedTuple):
     """[T+1] each token's first slot, when tokens have different numbers of them."""
 
 
+def check_plan(operation: str, plan: object) -> None:
+    if not isinstance(plan, Plan):
+        raise Error(
+            f"{operation}: plan is a {type(plan).__name__}; make a Plan with plan(ids, experts)"
+        )
+
+
 def token_count_of(row_of_slot: Tensor, slot_offsets: Tensor | None) -> int:
     return size(row_of_slot, 0) if slot_offsets is None else size(slot_offsets, 0) - 1
 
@@ -65,6 +72,8 @@ def _empty_plan(call: SimpleNamespace) -> dict[str, Tensor]:
         raise Error("plan: tokens and token_count go together")
     if call.local_experts < 0:
         raise Error(f"plan: experts is {call.local_experts}")
+    if call.tokens is not None and call.token_count < 0:
+        raise Error(f"plan: token_count is {call.token_count}")
     rows = _rows_needed(call.ids.numel(), call.local_experts, call.align, call.capacity)
     return empty_maps(call.ids, call.ids.shape, call.local_experts, rows, call.token_count)
 

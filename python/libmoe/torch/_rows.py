@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from libmoe.torch import _writers
 from libmoe.torch._operators import Backward, Operator
-from libmoe.torch._plan import Plan, plan_chunks, token_count_of
+from libmoe.torch._plan import Plan, check_plan, plan_chunks, token_count_of
 from libmoe.torch._tensors import dense_rows, floats, size, widened
 
 
@@ -106,6 +106,7 @@ def gather(x: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
     With `weights`, shaped like the plan's ids, each row is multiplied by its slot's weight.
     Without, x may have any dtype.
     """
+    check_plan("gather", plan)
     maps = (plan.slot_of_row, plan.row_of_slot, plan.slot_offsets)
     out: Tensor = _gather((x, plan.token_of_row, widened(weights), *maps))[0]
     return out
@@ -121,6 +122,7 @@ def combine(
         weights: shaped like the plan's ids. The weight of a slot with no row is not used.
         add: [T,H], where the sum starts; a shared expert's output, for one.
     """
+    check_plan("combine", plan)
     tensors = (rows, plan.row_of_slot, plan.slot_offsets, widened(weights), add)
     inverse = [plan.token_of_row, plan.slot_of_row]
     if rows.requires_grad and (extra := size(rows, 0) - size(plan.token_of_row, 0)):

@@ -13,9 +13,10 @@ from libmoe.torch._operators import Backward
 HALVES = (torch.float16, torch.bfloat16)
 
 
-def size(tensor: Tensor, axis: int) -> int:
-    """An axis's length, or 0 if the rank is wrong, so that the library gets to say so."""
-    return tensor.shape[axis] if -tensor.dim() <= axis < tensor.dim() else 0
+def size(tensor: Tensor | None, axis: int) -> int:
+    """An axis's length, or 0 if there is no such axis, so that the library gets to say so."""
+    shape = () if tensor is None else tensor.shape
+    return shape[axis] if -len(shape) <= axis < len(shape) else 0
 
 
 def indices(beside: Tensor, *shape: int) -> Tensor:
