@@ -10,7 +10,7 @@ endif()
 
 add_executable(moe_shortcut_tests shortcuts.c)
 target_link_libraries(moe_shortcut_tests PRIVATE moe_test_support)
-foreach(backend standin hopper cuda hip)
+foreach(backend standin nvidia cuda hip)
   if(TARGET moe_backend_${backend})
     add_test(NAME shortcuts.${backend} COMMAND moe_shortcut_tests)
     set_tests_properties(shortcuts.${backend} PROPERTIES

@@ -2,7 +2,5 @@
  * hardware has 64 KB of shared memory. */
 #include "driver.h"
 
-const gpuDeviceProp standin_device = {.name = "CPU stand-in for a GPU",
-                                      .totalGlobalMem = 1 << 30,
-                                      .multiProcessorCount = 3,
-                                      .sharedMemPerBlockOptin = 64 << 10};
+const gpuDeviceProp standin_devices[] = {
+    {"CPU stand-in for a GPU", STANDIN_MEMORY, 3, 0, 0, 64 << 10}, {0}};

@@ -12,7 +12,9 @@ const char *gpuGetErrorString(gpuError_t error) {
 }
 
 gpuError_t gpuGetDeviceCount(int *count) {
-    *count = 1;
+    *count = 0;
+    while (standin_devices[*count].name)
+        ++*count;
     return gpuSuccess;
 }
 
@@ -21,14 +23,14 @@ gpuError_t gpuGetDevice(int *ordinal) {
     return gpuSuccess;
 }
 
-gpuError_t gpuGetDeviceProperties(gpuDeviceProp *properties, int) {
-    *properties = standin_device;
+gpuError_t gpuGetDeviceProperties(gpuDeviceProp *properties, int ordinal) {
+    *properties = standin_devices[ordinal];
     return gpuSuccess;
 }
 
 /* The one attribute is the shared memory of a block. */
-gpuError_t gpuDeviceGetAttribute(int *value, int, int) {
-    *value = standin_device.sharedMemPerBlockOptin;
+gpuError_t gpuDeviceGetAttribute(int *value, int, int ordinal) {
+    *value = standin_devices[ordinal].sharedMemPerBlockOptin;
     return gpuSuccess;
 }
 

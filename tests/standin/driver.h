@@ -1,4 +1,4 @@
-/* The runtime calls, for one small device whose memory is the host's and whose work is done by the
+/* The runtime calls, for devices whose memory is the host's and whose work is done by the
  * time a call returns. */
 #ifndef MOE_STANDIN_DRIVER_H
 #define MOE_STANDIN_DRIVER_H
@@ -34,8 +34,9 @@ typedef struct gpuDeviceProp {
     int multiProcessorCount, major, minor, sharedMemPerBlockOptin;
 } gpuDeviceProp;
 
-/* Each plugin defines what it stands in for. */
-extern const gpuDeviceProp standin_device;
+/* Each plugin lists what it stands in for, up to an entry with no name. */
+extern const gpuDeviceProp standin_devices[];
+enum { STANDIN_MEMORY = 1 << 30 };
 
 typedef struct gpuFuncAttributes {
     int ptxVersion;

@@ -130,6 +130,12 @@ const void *exchange_bytes(const void *mine, size_t bytes, int width) {
 }
 
 void await_change(const uint8_t &byte) { sleep(&byte, byte); }
+
+void yield() {
+    static constexpr uint8_t CHANGED = 1;
+    sleep(&CHANGED, 0);
+}
+
 void pause() { sleep(nullptr, 0); }
 
 } // namespace standin

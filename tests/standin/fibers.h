@@ -78,7 +78,10 @@ const T *exchange(const T &mine, int width = warp_lanes) {
 /* Sleeps until the byte is seen to differ from what it is now. */
 void await_change(const uint8_t &byte);
 
-/* Lets others run, between the turns of a loop that polls. */
+/* Lets warps of higher precedence run. */
+void yield();
+
+/* Lets any others run, as between the turns of a loop that polls. */
 void pause();
 
 /* Work that is done at any later time before the kernel ends, in no order. */

@@ -28,9 +28,14 @@ constexpr int MOST_IDLE_POLLS = 100000; /* in a row, before the wave counts as h
 
 thread_local unsigned char anchor;
 
+constexpr std::align_val_t DYNAMIC_ALIGNMENT{FIRST_DYNAMIC};
+
+struct Release {
+    void operator()(void *memory) const { operator delete(memory, DYNAMIC_ALIGNMENT); }
+};
+
 struct Resident : Block {
-    std::vector<unsigned char> memory;
-    unsigned char *dynamic;
+    std::unique_ptr<unsigned char, Release> dynamic;
     unsigned char *statics; /* its thread's anchor, once it has started */
     uint64_t serial;
     std::condition_variable turn;
@@ -95,8 +100,9 @@ class Wave {
     }
 
     void start(Resident &block) const {
-        block.memory.assign(launch.shared_bytes + FIRST_DYNAMIC, 0xff);
-        block.dynamic = block.memory.data() + -uintptr_t(block.memory.data()) % FIRST_DYNAMIC;
+        void *memory = operator new(launch.shared_bytes, DYNAMIC_ALIGNMENT);
+        block.dynamic.reset(static_cast<unsigned char *>(memory));
+        std::fill_n(block.dynamic.get(), launch.shared_bytes, 0xff);
         block.statics = &anchor;
         block.start();
     }
@@ -194,11 +200,11 @@ void require(bool condition, const char *rule) {
     std::abort();
 }
 
-unsigned char *shared_memory() { return residents[running].dynamic; }
+unsigned char *shared_memory() { return residents[running].dynamic.get(); }
 
 uint32_t shared_address(const void *own) {
     const Resident &block = residents[running];
-    const uintptr_t dynamic = uintptr_t(own) - uintptr_t(block.dynamic);
+    const uintptr_t dynamic = uintptr_t(own) - uintptr_t(block.dynamic.get());
     const uintptr_t address = dynamic <= block.launch->shared_bytes
                                   ? FIRST_DYNAMIC + dynamic
                                   : ANCHOR + uintptr_t(own) - uintptr_t(block.statics);
@@ -218,7 +224,7 @@ void *shared_pointer(uint32_t address, size_t bytes) {
         return block.statics + int32_t(place - ANCHOR);
     require(place >= FIRST_DYNAMIC && place - FIRST_DYNAMIC + bytes <= launch.shared_bytes,
             "an access is within the shared memory of the launch");
-    return block.dynamic + (place - FIRST_DYNAMIC);
+    return block.dynamic.get() + (place - FIRST_DYNAMIC);
 }
 
 uint64_t block_serial() { return residents[running].serial; }

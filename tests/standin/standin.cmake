@@ -19,6 +19,10 @@ function(moe_add_standin backend)
   target_compile_options(${target} PRIVATE
     "$<$<COMPILE_LANGUAGE:CXX>:-O1;-Wall;-Wextra;-Wno-unknown-pragmas;-Wno-psabi;-fno-strict-aliasing>"
     "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=alignment;-fsanitize-undefined-trap-on-error>")
-  # AddressSanitizer cannot follow a jump between stacks.
+  # AddressSanitizer cannot follow a jump between stacks, so it watches only the heap: the device's
+  # memory and dynamic shared memory.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:--param=asan-stack=0>")
+  endif()
   set_source_files_properties(${engine} PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
 endfunction()

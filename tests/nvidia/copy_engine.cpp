@@ -6,7 +6,7 @@
 #include "groups.h"
 #include "models.h"
 
-namespace hopper {
+namespace nvidia {
 namespace {
 
 constexpr int AXES = 4, CHUNK_BYTES = 16;
@@ -116,9 +116,9 @@ void start_store(const CUtensorMap &map, int4 at, uint32_t from, bool adds) {
 
 void await_box_reads() { own_stores().finish(own_stores().started()); }
 
-} // namespace hopper
+} // namespace nvidia
 
 void cudaGetDriverEntryPointByVersion(const char *, void **function, int, int) {
-    const PFN_cuTensorMapEncodeTiled_v12000 encode = hopper::encode;
+    const PFN_cuTensorMapEncodeTiled_v12000 encode = nvidia::encode;
     *function = reinterpret_cast<void *>(encode);
 }

@@ -1,6 +1,6 @@
 /* The stand-in's platform, and what sm90/ uses of CUDA besides. */
-#ifndef MOE_HOPPER_PLATFORM_H
-#define MOE_HOPPER_PLATFORM_H
+#ifndef MOE_NVIDIA_PLATFORM_H
+#define MOE_NVIDIA_PLATFORM_H
 
 #include "../standin/platform.h"
 

@@ -6,8 +6,8 @@
 
 template <bool TRANSPOSE>
 void load_matrices(uint32_t (&words)[4], const void *row) {
-    const hopper::Elements *rows =
-        standin::exchange(hopper::in_shared<hopper::Elements>(standin::shared_address(row)));
+    const nvidia::Elements *rows =
+        standin::exchange(nvidia::in_shared<nvidia::Elements>(standin::shared_address(row)));
     const int line = int(threadIdx.x % 32 / 4), column = int(threadIdx.x % 4 * 2);
     for (uint32_t &word : words) {
         word = TRANSPOSE ? rows[column][line] | uint32_t(rows[column + 1][line]) << 16
@@ -18,7 +18,7 @@ void load_matrices(uint32_t (&words)[4], const void *row) {
 
 template <class T>
 void multiply_16_by_8(float *d, const uint32_t *a, const uint32_t *b) {
-    hopper::multiply_16_by_8(hopper::floats_of<T>(), d, a, b);
+    nvidia::multiply_16_by_8(nvidia::floats_of<T>(), d, a, b);
 }
 
 inline void multiply_add(float &to, float left, float right) { to += left * right; }
@@ -28,7 +28,7 @@ struct Copy {
         start(to, first + uint64_t(row) * row_bytes, valid);
     }
     void start(void *to, const char *from, bool valid) {
-        hopper::start_copy(standin::shared_address(to), from, 16, valid ? 16 : 0);
+        nvidia::start_copy(standin::shared_address(to), from, 16, valid ? 16 : 0);
     }
     void finish(void *) const {}
 };
@@ -37,14 +37,14 @@ inline const char *settled(const char *address) { return address; }
 inline uint32_t settled(uint32_t value) { return value; }
 
 inline void copy_word(void *to, const void *from, bool valid) {
-    hopper::start_copy(standin::shared_address(to), from, 4, valid ? 4 : 0);
+    nvidia::start_copy(standin::shared_address(to), from, 4, valid ? 4 : 0);
 }
 
-using hopper::commit_copies;
+using nvidia::commit_copies;
 
 template <int PENDING>
 void await_copies() {
-    hopper::await_copies(PENDING);
+    nvidia::await_copies(PENDING);
 }
 
 inline void store_streaming(void *to, uint4 words) { *static_cast<uint4 *>(to) = words; }

@@ -1,11 +1,11 @@
 /* Operations that finish in the order that they started, and can be awaited by groups. */
-#ifndef MOE_HOPPER_GROUPS_H
-#define MOE_HOPPER_GROUPS_H
+#ifndef MOE_NVIDIA_GROUPS_H
+#define MOE_NVIDIA_GROUPS_H
 
 #include <cstddef>
 #include <vector>
 
-namespace hopper {
+namespace nvidia {
 
 template <class Operation>
 class Groups {
@@ -34,5 +34,5 @@ class Groups {
     size_t finished = 0;
 };
 
-} // namespace hopper
+} // namespace nvidia
 #endif

@@ -1,6 +1,6 @@
 /* What sm90/schedule.cuh uses of CUB. */
-#ifndef MOE_HOPPER_BLOCK_SCAN_CUH
-#define MOE_HOPPER_BLOCK_SCAN_CUH
+#ifndef MOE_NVIDIA_BLOCK_SCAN_CUH
+#define MOE_NVIDIA_BLOCK_SCAN_CUH
 
 #include <functional>
 #include <numeric>

@@ -3,8 +3,8 @@
  * Each is as unkind as the manual allows. A copy reads its source at once, leaves NaN where it is
  * going, and lands late. A wgmma gives its sums only when awaited, and reads NaN for whatever has
  * changed in the meantime. Fences are not modelled: every write is seen by all at once. */
-#ifndef MOE_HOPPER_MODELS_H
-#define MOE_HOPPER_MODELS_H
+#ifndef MOE_NVIDIA_MODELS_H
+#define MOE_NVIDIA_MODELS_H
 
 #include <array>
 #include <optional>
@@ -14,7 +14,7 @@
 
 #include "platform.h"
 
-namespace hopper {
+namespace nvidia {
 
 /* A T that each block starts with anew. */
 template <class T>
@@ -97,5 +97,5 @@ void start_wgmma(const float *floats, int n, float *d, Operand a, Operand b, boo
 void commit_wgmmas();
 void await_wgmmas(size_t pending_groups);
 
-} // namespace hopper
+} // namespace nvidia
 #endif

@@ -13,11 +13,11 @@ T *aligned_shared() {
 
 inline void copy_16(uint32_t to, const void *from, uint32_t zeros, bool wanted = true) {
     if (wanted)
-        hopper::start_copy(to, from, 16, zeros ? 0 : 16);
+        nvidia::start_copy(to, from, 16, zeros ? 0 : 16);
 }
 
 inline void copy_up_to_16(uint32_t to, const void *from, int bytes) {
-    hopper::start_copy(to, from, 16, std::clamp(bytes, 0, 16));
+    nvidia::start_copy(to, from, 16, std::clamp(bytes, 0, 16));
 }
 
 inline void load_if(bool condition, uint4 &words, const void *from) {
@@ -34,8 +34,16 @@ inline uint4 load_or_zeros(bool condition, const void *from) {
     return condition ? *static_cast<const uint4 *>(from) : uint4{};
 }
 
-inline uint32_t take_ticket(uint32_t *counter) { return (*counter)++; }
-inline void release_count(uint32_t *counter, uint32_t amount = 1) { *counter += amount; }
+inline uint32_t take_ticket(uint32_t *counter) {
+    const uint32_t ticket = (*counter)++;
+    standin::pause();
+    return ticket;
+}
+
+inline void release_count(uint32_t *counter, uint32_t amount = 1) {
+    *counter += amount;
+    standin::yield();
+}
 
 inline uint32_t counted(const uint32_t *counter) {
     standin::pause();
@@ -55,14 +63,14 @@ void advance_alone(const char *&address) {
     address += BYTES;
 }
 
-inline uint4 load_shared(uint32_t from) { return hopper::in_shared<uint4>(from); }
-inline void store_shared(uint32_t to, float2 pair) { hopper::in_shared<float2>(to) = pair; }
+inline uint4 load_shared(uint32_t from) { return nvidia::in_shared<uint4>(from); }
+inline void store_shared(uint32_t to, float2 pair) { nvidia::in_shared<float2>(to) = pair; }
 
 template <bool TRANSPOSE>
 void store_matrices(uint32_t row, uint4 words) {
-    const hopper::Elements *lanes = standin::exchange(__builtin_bit_cast(hopper::Elements, words));
+    const nvidia::Elements *lanes = standin::exchange(__builtin_bit_cast(nvidia::Elements, words));
     const int matrix = int(threadIdx.x % 32 / 8), own = int(threadIdx.x % 8);
-    hopper::Elements &to = hopper::in_shared<hopper::Elements>(row);
+    nvidia::Elements &to = nvidia::in_shared<nvidia::Elements>(row);
     for (int i = 0; i < 8; i++) {
         const int line = TRANSPOSE ? i : own, column = TRANSPOSE ? own : i;
         to[i] = lanes[4 * line + column / 2][2 * matrix + column % 2];

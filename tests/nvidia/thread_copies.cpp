@@ -2,7 +2,7 @@
 #include "groups.h"
 #include "models.h"
 
-namespace hopper {
+namespace nvidia {
 namespace {
 
 struct Copy {
@@ -40,4 +40,4 @@ void arrive_after_copies(Mbarrier &barrier) {
     });
 }
 
-} // namespace hopper
+} // namespace nvidia

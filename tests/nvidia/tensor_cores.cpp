@@ -2,7 +2,7 @@
 #include "groups.h"
 #include "models.h"
 
-namespace hopper {
+namespace nvidia {
 namespace {
 
 using standin::warp_lanes;
@@ -141,4 +141,4 @@ void await_wgmmas(size_t pending_groups) {
     sync_warp();
 }
 
-} // namespace hopper
+} // namespace nvidia

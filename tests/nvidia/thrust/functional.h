@@ -1,6 +1,6 @@
 /* What sm90/schedule.cuh uses of Thrust. */
-#ifndef MOE_HOPPER_FUNCTIONAL_H
-#define MOE_HOPPER_FUNCTIONAL_H
+#ifndef MOE_NVIDIA_FUNCTIONAL_H
+#define MOE_NVIDIA_FUNCTIONAL_H
 
 namespace thrust {
 

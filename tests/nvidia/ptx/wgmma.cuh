@@ -7,17 +7,17 @@
 enum Major { K_MAJOR, MN_MAJOR };
 
 inline void wgmma_begin() {}
-inline void wgmma_commit() { hopper::commit_wgmmas(); }
+inline void wgmma_commit() { nvidia::commit_wgmmas(); }
 inline void pin_sums(float *) {}
 
 template <int PENDING>
 void wgmma_wait() {
-    hopper::await_wgmmas(PENDING);
+    nvidia::await_wgmmas(PENDING);
 }
 
 template <class T, int N, Major A, Major B>
 void wgmma(float *d, uint64_t a, uint64_t b, bool add) {
-    hopper::start_wgmma(hopper::floats_of<T>(), N, d, {a, A == K_MAJOR}, {b, B == K_MAJOR}, add);
+    nvidia::start_wgmma(nvidia::floats_of<T>(), N, d, {a, A == K_MAJOR}, {b, B == K_MAJOR}, add);
 }
 
 #endif

@@ -21,19 +21,24 @@ void shrink_registers() {}
 
 /* ---- Barriers ---- */
 
-struct Barrier : hopper::Mbarrier {
+struct Barrier : nvidia::Mbarrier {
     uint32_t address() const { return shared_address(this); }
-    Mbarrier &in(int rank) const { return hopper::in_shared<Mbarrier>(in_block(address(), rank)); }
+    Mbarrier &in(int rank) const { return nvidia::in_shared<Mbarrier>(in_block(address(), rank)); }
 
     void init(uint32_t threads) { *this = {{0, threads, threads, 0}}; }
-    void arrive(bool condition = true) { condition ? count(1, 0) : void(); }
     void arrive_expecting(int expected) { count(1, expected); }
     void arrive_for(int threads) { count(threads, 0); }
-    void arrive_after_copies() { hopper::arrive_after_copies(*this); }
+    void arrive_after_copies() { nvidia::arrive_after_copies(*this); }
+
+    void arrive(bool condition = true) {
+        if (condition)
+            count(1, 0);
+        standin::yield();
+    }
 
     void send(int rank, void *to, int4 value) {
         Mbarrier &theirs = in(rank);
-        int4 &place = hopper::in_shared<int4>(in_block(shared_address(to), rank));
+        int4 &place = nvidia::in_shared<int4>(in_block(shared_address(to), rank));
         theirs.count(1, sizeof value);
         place = {-1, -1, -1, -1};
         standin::in_background([&theirs, &place, value] {
@@ -52,7 +57,7 @@ struct Barrier : hopper::Mbarrier {
 
 inline void arrive_in_cluster_if(bool condition, uint32_t barrier) {
     if (condition)
-        hopper::in_shared<Barrier>(barrier).arrive();
+        nvidia::in_shared<Barrier>(barrier).arrive();
 }
 
 template <int THREADS>
@@ -74,22 +79,22 @@ inline void prefetch_box(const CUtensorMap &, int4) {}
 inline uint64_t cache_policy(bool) { return 0; }
 
 inline void load_box(uint32_t to, const CUtensorMap &map, int4 at, Barrier &landed, uint64_t = 0) {
-    hopper::start_load(to, map, at, landed);
+    nvidia::start_load(to, map, at, landed);
 }
 
 inline void load_box_for_pair(uint32_t to, const CUtensorMap &map, int4 at, Barrier &landed) {
     for (int rank = 0; rank < 2; rank++)
-        hopper::start_load(in_block(to, rank), map, at, landed.in(rank));
+        nvidia::start_load(in_block(to, rank), map, at, landed.in(rank));
 }
 
 inline void store_box(const CUtensorMap &map, int4 at, uint32_t from) {
-    hopper::start_store(map, at, from, false);
+    nvidia::start_store(map, at, from, false);
 }
 
 inline void add_box(const CUtensorMap &map, int4 at, uint32_t from) {
-    hopper::start_store(map, at, from, true);
+    nvidia::start_store(map, at, from, true);
 }
 
-using hopper::await_box_reads;
+using nvidia::await_box_reads;
 
 #endif
