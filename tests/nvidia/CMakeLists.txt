@@ -1,18 +1,23 @@
-# The kernels that an H100 runs, checked on the CPU over models of NVIDIA's instructions.
-if(NOT TARGET moe_sm90)
+# The cuda backend's kernels, checked on the CPU over models of NVIDIA's instructions.
+find_package(CUDAToolkit 12.6 QUIET) # for the declaration of tensor maps
+if(NOT CUDAToolkit_FOUND)
   return()
 endif()
 include(../standin/standin.cmake)
-find_package(CUDAToolkit REQUIRED) # for the declaration of tensor maps
 
-get_target_property(kernels moe_sm90 SOURCES)
-list(TRANSFORM kernels PREPEND ${PROJECT_SOURCE_DIR}/backends/cuda/sm90/)
+file(GLOB hopper CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/backends/cuda/sm90/*.cu)
 set(models copy_engine.cpp tensor_cores.cpp thread_copies.cpp)
-moe_add_standin(nvidia plugin.c ${models} ${kernels} ${MOE_PORTABLE_KERNELS})
+moe_add_standin(nvidia plugin.c ${models} ${hopper} ${MOE_PORTABLE_KERNELS})
 target_include_directories(moe_backend_nvidia SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -Wno-missing-field-initializers)
-set_source_files_properties(${models} PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
+set_source_files_properties(${hopper} PROPERTIES COMPILE_OPTIONS -Wno-missing-field-initializers)
+set_source_files_properties(${models} PROPERTIES COMPILE_OPTIONS -O3)
 
-moe_add_backend_tests(nvidia "huge long opens")
-add_test(NAME check.nvidia COMMAND moe_command check --small)
-set_tests_properties(check.nvidia PROPERTIES ENVIRONMENT MOE_BACKEND=nvidia)
+moe_add_backend_tests(nvidia "huge long opens" LABELS slow)
+function(add_check name device)
+  add_test(NAME check.nvidia.${name} COMMAND moe_command check ${ARGN})
+  set_tests_properties(check.nvidia.${name} PROPERTIES ENVIRONMENT MOE_BACKEND=nvidia:${device})
+endfunction()
+add_check(hopper 0 --small)
+add_check(h100 1 --small)
+add_check(l4 2 --small)
+set_tests_properties(check.nvidia.h100 check.nvidia.l4 PROPERTIES LABELS slow)
