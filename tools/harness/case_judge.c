@@ -4,6 +4,8 @@
 #include <inttypes.h>
 #include <math.h>
 
+enum { RUN = 512 }; /* elements that are converted at once */
+
 static bool judge_tensor(const case_file *file, const char *name, const moe_tensor *got,
                          const moe_tensor *expect, file_verdict *verdict) {
     text shapes[2] = {0};
@@ -12,20 +14,34 @@ static bool judge_tensor(const case_file *file, const char *name, const moe_tens
     if (!same(shapes[0].chars, shapes[1].chars))
         return fail("%s has shape %s, expected %s", name, shapes[0].chars, shapes[1].chars);
 
+    if (got->dtype == expect->dtype &&
+        memcmp(got->mem.handle, expect->mem.handle, (size_t)extent_bytes(got)) == 0)
+        return true;
+
     double error = 0;
     double norm = 0;
     double largest = 0;
     int64_t worst = 0;
     const int64_t columns = columns_of(got);
-    for (int64_t i = 0; i < moe_elements(got); i++) {
-        const double value = load_value(got, i / columns, i % columns);
-        const double right = load_value(expect, i / columns, i % columns);
-        const bool equal = value == right || (isnan(value) && isnan(right));
-        const double gap = equal ? 0 : isnan(value - right) ? INFINITY : fabs(value - right);
-        error += gap * gap;
-        norm += isfinite(right) ? right * right : 0;
-        worst = gap > largest ? i : worst;
-        largest = fmax(largest, gap);
+    for (int64_t first = 0; first < moe_elements(got); first += RUN) {
+        const int64_t count = smaller(moe_elements(got) - first, RUN);
+        double values[RUN];
+        double rights[RUN];
+        load_values(got, first, count, values);
+        load_values(expect, first, count, rights);
+        for (int64_t i = 0; i < count; i++) {
+            const double value = values[i];
+            const double right = rights[i];
+            norm += isfinite(right) ? right * right : 0;
+            if (value == right || (isnan(value) && isnan(right)))
+                continue;
+            const double gap = isnan(value - right) ? INFINITY : fabs(value - right);
+            error += gap * gap;
+            if (gap > largest) {
+                worst = first + i;
+                largest = gap;
+            }
+        }
     }
     const bool exact = !is_float(got->dtype) || same(name, "rows") || same(name, "sorted_x") ||
                        same(name, "sorted_probs");

@@ -67,9 +67,8 @@ static uint16_t to_bf16(float value) {
     return isnan(value) ? 0x7fc0 : (uint16_t)round_off(wide.bits, 16);
 }
 
-double load_value(const moe_tensor *tensor, int64_t row, int64_t column) {
-    const void *at = element_at(tensor, row, column);
-    switch (tensor->dtype) {
+static inline double value_at(int32_t dtype, const void *at) {
+    switch (dtype) {
     case MOE_F32:
         return *(const float *)at;
     case MOE_F16:
@@ -83,6 +82,18 @@ double load_value(const moe_tensor *tensor, int64_t row, int64_t column) {
     default:
         return *(const uint8_t *)at;
     }
+}
+
+double load_value(const moe_tensor *tensor, int64_t row, int64_t column) {
+    return value_at(tensor->dtype, element_at(tensor, row, column));
+}
+
+void load_values(const moe_tensor *tensor, int64_t first, int64_t count, double *values) {
+    const int32_t dtype = tensor->dtype;
+    const int64_t bytes = moe_dtype_bytes(dtype);
+    const char *at = (const char *)moe_address(tensor->mem) + first * bytes;
+    for (int64_t i = 0; i < count; i++)
+        values[i] = value_at(dtype, at + i * bytes);
 }
 
 void store_value(const moe_tensor *tensor, int64_t row, int64_t column, double value) {

@@ -51,6 +51,8 @@ moe_tensor dense_like(moe_tensor tensor);
 moe_tensor with_memory(moe_tensor tensor);
 
 double load_value(const moe_tensor *tensor, int64_t row, int64_t column);
+/* A run of the elements of a contiguous tensor. */
+void load_values(const moe_tensor *tensor, int64_t first, int64_t count, double *values);
 /* Rounds to the nearest value, and ties to the even one. */
 void store_value(const moe_tensor *tensor, int64_t row, int64_t column, double value);
 
