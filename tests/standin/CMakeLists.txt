@@ -2,7 +2,7 @@
 include(standin.cmake)
 moe_add_standin(standin plugin.c amd.c ${MOE_PORTABLE_KERNELS})
 
-moe_add_backend_tests(standin "huge long opens")
+moe_add_backend_tests(standin "huge long opens" LABELS slow)
 if(TARGET moe_command)
   add_test(NAME check.standin COMMAND moe_command check --small)
   set_tests_properties(check.standin PROPERTIES ENVIRONMENT MOE_BACKEND=standin)

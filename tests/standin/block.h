@@ -17,6 +17,7 @@ struct Context {
 struct Fiber {
     Context context;
     std::unique_ptr<char[]> stack;
+    bool awaited_earlier;
     uint8_t cluster_phase; /* in which it last arrived */
 };
 

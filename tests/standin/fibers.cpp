@@ -62,7 +62,9 @@ void sleep(const uint8_t *byte, uint8_t value) {
 void fiber_main() {
     for (;;) {
         suspend(own_fiber().context);
+        own_fiber().awaited_earlier = false;
         block->launch->kernel();
+        require(own_fiber().awaited_earlier, "every thread awaits the earlier kernels");
         release_if_full(block->barriers[0], --block->live);
         block->cluster->live--;
         release_if_full(*block->cluster);
@@ -100,6 +102,8 @@ void Block::run() {
     blockIdx = index;
     suspend(host);
 }
+
+void await_earlier_kernels() { own_fiber().awaited_earlier = true; }
 
 void sync_block() { arrive_at(block->barriers[0], block->live, true); }
 

@@ -53,6 +53,9 @@ uint64_t block_serial();
 
 /* ---- Barriers ---- */
 
+/* They have ended already, but no thread may leave this out. */
+void await_earlier_kernels();
+
 /* Waits for the threads of the block that have not returned. */
 void sync_block();
 

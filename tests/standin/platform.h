@@ -38,7 +38,7 @@ gpuError_t gpu_launch(const gpu_device &device, gpuStream_t, void (*kernel)(Para
     return finished ? gpuSuccess : gpuErrorDeadlock;
 }
 
-inline void await_earlier_kernels() {}
+using standin::await_earlier_kernels;
 inline unsigned char *dynamic_shared() { return standin::shared_memory(); }
 inline void store_streaming(uint4 *to, uint4 value) { *to = value; }
 inline uint4 load_streaming(const uint4 *from) { return *from; }
