@@ -255,6 +255,39 @@ START_TEST(long_16_bit_sums_round_once) {
 }
 END_TEST
 
+/* A tensor whose first axis has one entry, seen as this many. */
+static moe_tensor expanded(moe_tensor tensor, int64_t count) {
+    tensor.shape[0] = count;
+    tensor.stride[0] = 0;
+    return tensor;
+}
+
+START_TEST(rows_and_experts_may_be_one_expanded) {
+    const form shape = forms[_i / 2];
+    const moe_tensor x = expanded(FILL(rows_of(shape, 1), 1), 3);
+    const moe_tensor index = _i % 2 ? VECTOR(MOE_I32, 2, 0, 1) : (moe_tensor){0};
+    const moe_tensor offsets = VECTOR(MOE_I32, 0, 1, 3);
+    moe_matmul_args product = {OP(MATMUL),
+                               .x = x,
+                               .index = index,
+                               .offsets = offsets,
+                               .w = expanded(FILL(squares(shape, 1), 2), 2),
+                               .bias = expanded(FILL(rows_of(shape, 1), -2), 2),
+                               .out = rows_of(shape, 3)};
+    while (next_kernel(&product.op, MOE_OK))
+        EXPECT(product.out, 2.0 * (double)shape.width - 2);
+
+    moe_matmul_wgrad_args gradient = {OP(MATMUL_WGRAD),
+                                      .g = expanded(FILL(rows_of(shape, 1), 3), 3),
+                                      .x = x,
+                                      .x_index = index,
+                                      .offsets = offsets,
+                                      .dw = squares(shape, 2)};
+    while (next_kernel(&gradient.op, MOE_OK))
+        EXPECT(gradient.dw, 3, 6);
+}
+END_TEST
+
 /* The depth is worth cutting, and there may be more runs of rows than a grid's second axis holds.
  * All experts share one weight, and only the last has a row. */
 START_TEST(a_deep_product_may_have_the_most_experts) {
@@ -264,10 +297,8 @@ START_TEST(a_deep_product_may_have_the_most_experts) {
                             .x = FILL(matrix(MOE_F32, 1, DEPTH), 1),
                             .index = FILL(vector(MOE_I32, EXPERTS), 0),
                             .offsets = FILL(vector(MOE_I32, EXPERTS + 1), 0),
-                            .w = FILL(matrices(MOE_F32, 1, 2, DEPTH), 1, 2),
+                            .w = expanded(FILL(matrices(MOE_F32, 1, 2, DEPTH), 1, 2), EXPERTS),
                             .out = matrix(MOE_F32, EXPERTS, 2)};
-    args.w.shape[0] = EXPERTS;
-    args.w.stride[0] = 0;
     set(args.offsets, EXPERTS, 1);
     while (next_kernel(&args.op, MOE_OK))
         EXPECT(slice(args.out, 0, 1), DEPTH, 2 * DEPTH);
@@ -285,6 +316,7 @@ Suite *products_suite(void) {
     add_loop(suite, bad_offsets_and_indices_are_reported, COUNT(bad_rows) * COUNT(forms));
     add_loop(suite, f32_keeps_all_its_bits, COUNT(forms));
     add_loop(suite, long_16_bit_sums_round_once, 2);
+    add_loop(suite, rows_and_experts_may_be_one_expanded, 2 * COUNT(forms));
     add_tagged_test(suite, a_deep_product_may_have_the_most_experts, 1, "long");
     return suite;
 }

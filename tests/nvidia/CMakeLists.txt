@@ -20,4 +20,7 @@ endfunction()
 add_check(hopper 0 --small)
 add_check(h100 1 --small)
 add_check(l4 2 --small)
+# What only many slots reach: a table that is summed apart, several tiles a block, and windows.
+add_check(slots 0 "plan T=20000 K=4 E=300" "plan T=20000 K=4 E=20 align=3"
+  "plan_sorted T=5000 K=8 E=700 align=8 unrouted=5" "plan_sorted T=5000 K=8 E=9 bad=order")
 set_tests_properties(check.nvidia.h100 check.nvidia.l4 PROPERTIES LABELS slow)

@@ -104,7 +104,7 @@ const family small_families[] = {
     {12, "combine" FLOATS " {T=19 K=33|T=2 K=200} E=200 H={1|5|64|136} {||-weights}"
          " {||+add|+add in_place=1} {||unrouted=30} {|ragged=1}" ODD_LAYOUT},
     {6, "{gather|combine|combine_wgrad}" FLOATS " T=1100 K={1|2} E=5 H={3|13} {|ragged=1} {|pad=1}"},
-    {3, "combine_wgrad" FLOATS " T=19 K={3|5} E=9 H={512|1160} {|unrouted=30}"},
+    {3, "combine_wgrad" FLOATS " T=25 K={3|5} E=9 H={512|1160} {|unrouted=30}"},
     {14, "combine_wgrad" FLOATS " T={1|19} K={1|3|9} E=9 H={1|5|8|64|136}" SLOTS ROWS
          " {||ragged=1}" ODD_LAYOUT},
     {8, "{gather {|+weights -index -row_of_slot}|combine} +offsets" FLOATS " T=19 K=3 E=5 H={5|136}"
@@ -145,6 +145,8 @@ const family small_families[] = {
     {10, "{experts|layer}" FUSED_DECODE " {H=136 I=40|H=24 I=136} {T=1 E=8|T=3 E=5 L=3|T=20 E=4"
          "|T=70 E=3 routing=hot} K=2"},
     {2, "layer replay=1 T=9 H=64 I=32 E=8 renormalize=1 unrouted=20 {|-h -maps}"},
+    {2, "layer" FUSED_DECODE " H=24 I=8 T=9 K=2 {E=200|E=64 groups=4 keep_groups=2} L=3"},
+    {1, "matmul_wgrad T=9 K=1 E=1025 H=8 I=8"},
     {19, "{route|route_grad|plan|plan_chunks|gather|combine|combine_wgrad|matmul|matmul_wgrad|act"
          "|act_grad|matmul_act|matmul_act_grad|router|router_grad|experts|experts_grad|layer"
          "|layer_grad} T=0"},
