@@ -10,6 +10,8 @@ add_library(Check::static INTERFACE IMPORTED)
 target_link_libraries(Check::static INTERFACE
   ${CHECK_LIBRARY} ${SUBUNIT_LIBRARY} Threads::Threads rt m)
 
+set(MOE_STANDINS "amd;nvidia" CACHE STRING "The GPUs whose kernels are tested on the CPU")
+
 # moe_add_backend_tests(<backend> <tags to leave out> [<test property> <value>]...) runs
 # tests/backend on a backend, if that is built.
 function(moe_add_backend_tests backend excluded)
@@ -17,7 +19,8 @@ function(moe_add_backend_tests backend excluded)
     add_test(NAME backend.${backend} COMMAND moe_backend_tests)
     set(environment MOE_BACKEND=${backend} CK_EXCLUDE_TAGS=${excluded}
       MOE_PLUGIN_PATH=$<TARGET_FILE_DIR:moe_backend_${backend}>)
-    set_tests_properties(backend.${backend} PROPERTIES ENVIRONMENT "${environment}" ${ARGN})
+    # They are the longest, and so start first.
+    set_tests_properties(backend.${backend} PROPERTIES ENVIRONMENT "${environment}" COST 1 ${ARGN})
   endif()
 endfunction()
 

@@ -1,6 +1,6 @@
 # The cuda backend's kernels, checked on the CPU over models of NVIDIA's instructions.
 find_package(CUDAToolkit 12.6 QUIET) # for the declaration of tensor maps
-if(NOT CUDAToolkit_FOUND)
+if(NOT CUDAToolkit_FOUND OR NOT nvidia IN_LIST MOE_STANDINS)
   return()
 endif()
 include(../standin/standin.cmake)

@@ -1,5 +1,8 @@
 # The products on the CPU stand-in, with RDNA's wavefronts of 32 lanes and its two fragment layouts.
 # ../standin runs every kernel with CDNA's.
+if(NOT amd IN_LIST MOE_STANDINS)
+  return()
+endif()
 include(../standin/standin.cmake)
 list(FILTER MOE_PORTABLE_KERNELS INCLUDE REGEX "/(products/[a-z_]+|probe|matmul|matmul_wgrad).cu$")
 

@@ -1,9 +1,8 @@
 # The portable GPU kernels as the hip backend has them, checked on the CPU.
-include(standin.cmake)
-moe_add_standin(standin plugin.c amd.c ${MOE_PORTABLE_KERNELS})
-
-moe_add_backend_tests(standin "huge long opens" LABELS slow)
-if(TARGET moe_command)
+if(amd IN_LIST MOE_STANDINS)
+  include(standin.cmake)
+  moe_add_standin(standin plugin.c amd.c ${MOE_PORTABLE_KERNELS})
+  moe_add_backend_tests(standin "huge long opens")
   add_test(NAME check.standin COMMAND moe_command check --small)
   set_tests_properties(check.standin PROPERTIES ENVIRONMENT MOE_BACKEND=standin)
 endif()
