@@ -135,6 +135,15 @@ KERNEL(LANES) gather_tokens(GATHER_PARAMETERS) {
     OPEN_GATHER;
     EACH_UNIT(token) {
         const Span slots = hinted_slots(row_of_slot, slot_offsets, token);
+#if LANES == 1 /* the cache holds the token */
+        for (int slot = slots.begin; slot < slots.end; slot++) {
+            const int row = peek(row_of_slot, slot);
+            if (row >= 0 && row < end_row && origin_of(origins, row).token == token) {
+                ints(writers, 0)[row] = slot;
+                copy_row(team, src, origins, out, row);
+            }
+        }
+#else
         for (long column = LANE * PIECE; column < out.columns;
              column += IN_FLIGHT * LANES * PIECE) {
             Bits bits[IN_FLIGHT];
@@ -156,6 +165,7 @@ KERNEL(LANES) gather_tokens(GATHER_PARAMETERS) {
                                  from.weight);
             }
         }
+#endif
     }
 }
 

@@ -108,8 +108,14 @@ INLINE void store(Tensor tensor, long row, long column, float value) {
 /* A GPU moves 16 bytes at once only from an aligned address; vector cores do so from any. */
 #if LANES == 1
 INLINE bool vector_address(const global ushort *at) { return true; }
-INLINE uint4 read_vector(const global ushort *at) { return as_uint4(vload8(0, at)); }
-INLINE void write_vector(global ushort *at, uint4 bits) { vstore8(as_ushort8(bits), 0, at); }
+
+/* PoCL takes vload8 and vstore8 apart. */
+typedef struct __attribute__((packed)) {
+    uint4 bits;
+} Unaligned;
+
+INLINE uint4 read_vector(const global ushort *at) { return ((const global Unaligned *)at)->bits; }
+INLINE void write_vector(global ushort *at, uint4 bits) { ((global Unaligned *)at)->bits = bits; }
 #else
 INLINE bool vector_address(const global ushort *at) { return ((uintptr_t)at & 15) == 0; }
 INLINE uint4 read_vector(const global ushort *at) { return *(const global uint4 *)at; }
