@@ -7,7 +7,8 @@
 
 enum {
     GROUP_LANES = 64,      /* a whole wavefront or two warps; 32 such groups fill an NVIDIA core */
-    VECTOR_TILE = 64,      /* its sums and panels take 32 KiB, a first-level cache */
+    VECTOR_TILE = 64,      /* its sums and panels take 34 KiB, a first-level cache */
+    CPU_TILE = 128,        /* 132 KiB, but each operand is widened half as often */
     MMA_TILE = 128,        /* fixed by the layout of its warps */
     SKINNY_TILE = 64,      /* fixed by the layout of its work-items */
     SKINNY_ROWS = 4,       /* their sums and inputs take 64 registers */
@@ -63,6 +64,16 @@ static void choose_for_gpu(opencl_device *device, const struct tiling *tiling, b
                                                 .groups_per_core = 2, .shortest_part = 128};
 }
 
+static void choose_for_vectors(opencl_device *device, cl_device_type type) {
+    cl_uint floats = 0;
+    clGetDeviceInfo(device->id, CL_DEVICE_NATIVE_VECTOR_WIDTH_FLOAT, sizeof floats, &floats, NULL);
+    const int tile = type == CL_DEVICE_TYPE_CPU ? CPU_TILE : VECTOR_TILE;
+    /* A sweep's sums take 16 registers of 16 floats, or else 8 of 8. */
+    const char *sweep = floats >= 16 ? "-DSWEPT_RUNS=4" : "-DSWEPT_RUNS=1";
+    device->programs[FAMILY_VECTOR] = (opencl_program){
+        1, tile, tile, .groups_per_core = 1, .shortest_part = 256, .tuning = sweep};
+}
+
 moe_status choose_families(opencl_device *device, moe_error *error) {
     const char *wanted = secure_getenv("MOE_OPENCL_FAMILY");
     const bool automatic = !wanted || !*wanted;
@@ -82,7 +93,6 @@ moe_status choose_families(opencl_device *device, moe_error *error) {
     if (wants_tiled || (automatic && tiling && (type & CL_DEVICE_TYPE_GPU)))
         choose_for_gpu(device, tiling, automatic);
     else
-        device->programs[FAMILY_VECTOR] = (opencl_program){
-            1, VECTOR_TILE, VECTOR_TILE, .groups_per_core = 1, .shortest_part = 256};
+        choose_for_vectors(device, type);
     return MOE_OK;
 }

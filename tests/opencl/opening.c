@@ -59,7 +59,7 @@ static const struct {
     {CL_DEVICE_TYPE_GPU, 63, 16, "the vector kernels", "-DTILE=64 "},
     {CL_DEVICE_TYPE_GPU, 64, 15, "the vector kernels", "-DTILE=64 "},
     {CL_DEVICE_TYPE_ACCELERATOR, 1024, 64, "the vector kernels", "-DTILE=64 "},
-    {CL_DEVICE_TYPE_CPU, 4096, 512, "the vector kernels", "-DTILE=64 "},
+    {CL_DEVICE_TYPE_CPU, 4096, 512, "the vector kernels", "-DTILE=128 "},
 };
 
 START_TEST(type_and_limits_choose_the_family) {
