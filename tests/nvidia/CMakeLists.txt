@@ -13,14 +13,9 @@ set_source_files_properties(${hopper} PROPERTIES COMPILE_OPTIONS -Wno-missing-fi
 set_source_files_properties(${models} PROPERTIES COMPILE_OPTIONS -O3)
 
 moe_add_backend_tests(nvidia "huge long opens" LABELS slow)
-function(add_check name device)
-  add_test(NAME check.nvidia.${name} COMMAND moe_command check ${ARGN})
-  set_tests_properties(check.nvidia.${name} PROPERTIES ENVIRONMENT MOE_BACKEND=nvidia:${device})
-endfunction()
-add_check(hopper 0 --small)
-add_check(h100 1 --small)
-add_check(l4 2 --small)
+moe_add_check(nvidia.hopper nvidia:0 --small)
+moe_add_check(nvidia.h100 nvidia:1 SLOW --small)
+moe_add_check(nvidia.l4 nvidia:2 SLOW --small)
 # What only many slots reach: a table that is summed apart, several tiles a block, and windows.
-add_check(slots 0 "plan T=20000 K=4 E=300" "plan T=20000 K=4 E=20 align=3"
+moe_add_check(nvidia.slots nvidia:0 "plan T=20000 K=4 E=300" "plan T=20000 K=4 E=20 align=3"
   "plan_sorted T=5000 K=8 E=700 align=8 unrouted=5" "plan_sorted T=5000 K=8 E=9 bad=order")
-set_tests_properties(check.nvidia.h100 check.nvidia.l4 PROPERTIES LABELS slow)

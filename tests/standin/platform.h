@@ -31,8 +31,7 @@ gpuError_t gpu_launch(const gpu_device &device, gpuStream_t, void (*kernel)(Para
         int(cluster) > gpu_cluster_limit(device) || grid.x % cluster != 0 ||
         shared_bytes > size_t(device.shared_bytes))
         return gpuErrorInvalidConfiguration;
-    /* Blocks side by side are slow. Only those that fill one of Hopper's processors take tickets.
-     */
+    /* Blocks side by side are slow. Only those that fill a Hopper processor take tickets. */
     const unsigned resident = shared_bytes > 128 << 10 ? std::min(device.processors, 8) : 1;
     const bool finished = standin::run_grid(
         {grid, cluster, block.x, shared_bytes, resident, [&] { kernel(params...); }});
