@@ -15,7 +15,7 @@ static bool judge_tensor(const case_file *file, const char *name, const moe_tens
         return fail("%s has shape %s, expected %s", name, shapes[0].chars, shapes[1].chars);
 
     if (got->dtype == expect->dtype &&
-        memcmp(got->mem.handle, expect->mem.handle, (size_t)extent_bytes(got)) == 0)
+        memcmp(moe_address(got->mem), moe_address(expect->mem), (size_t)extent_bytes(got)) == 0)
         return true;
 
     double error = 0;
