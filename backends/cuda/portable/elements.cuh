@@ -64,6 +64,7 @@ struct Vector<T, 1> {
 
     DEVICE static Vector load(const T *from) { return {*from}; }
     DEVICE void store(T *to) const { *to = element; }
+    DEVICE void stream(T *to) const { store(to); }
     DEVICE static Vector of(const float (&v)[1]) { return {from_float<T>(v[0])}; }
     DEVICE float operator[](int) const { return to_float(element); }
 };

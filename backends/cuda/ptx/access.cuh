@@ -24,13 +24,6 @@ DEVICE void copy_16(uint32_t to, const void *from, uint32_t zeros, bool wanted =
                  : "memory");
 }
 
-/* Starts a copy of 16 bytes, of which those from `bytes` on are zeros and are not read. */
-DEVICE void copy_up_to_16(uint32_t to, const void *from, int bytes) {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(max(min(bytes, 16), 0))
-                 : "memory");
-}
-
 /* Accesses of 16 bytes under a predicate, which the compiler cannot turn into a branch. */
 DEVICE void load_if(bool condition, uint4 &words, const void *from) {
     asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %5, 0;\n\t"
@@ -98,6 +91,16 @@ DEVICE uint4 load_shared(uint32_t from) {
                  : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
                  : "r"(from));
     return words;
+}
+
+DEVICE void store_shared(uint32_t to, uint4 words) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words.x), "r"(words.y),
+                 "r"(words.z), "r"(words.w)
+                 : "memory");
+}
+
+DEVICE void store_shared(uint32_t to, uint32_t word) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
 }
 
 DEVICE void store_shared(uint32_t to, float2 pair) {

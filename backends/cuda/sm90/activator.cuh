@@ -6,6 +6,7 @@
 
 #include "mainloop.cuh"
 #include "portable/activation.cuh"
+#include "unaligned.cuh"
 
 /* The two chunks of h behind one chunk of a: gate and up, or 8 interleaved pairs. */
 struct Chunks {
@@ -52,38 +53,66 @@ struct Activator {
                            box_offset(row, chunk % BOX_CHUNKS));
     }
 
-    /* A thread takes one chunk of a, in every 8th row with a gate and every 4th without. */
-    template <bool INTERLEAVED, class Function>
-    DEVICE void activate(const Tile &tile, Part part, int team, const Function &activation) const {
-        constexpr int ROWS_AT_ONCE = 4;
-        const int shift = gated(), row_chunks = TILE_BOXES * BOX_CHUNKS >> shift;
-        const int chunk = epilogue_thread() & (row_chunks - 1), row_step = EPILOGUE_WARPS << shift;
-        const int column = (tile.first_box * BOX >> shift) + chunk * CHUNK;
-        if (chunk * CHUNK >= tile.boxes * BOX >> shift || column >= product.width)
-            return;
-        const int first = product.paired ? chunk + chunk / BOX_CHUNKS * BOX_CHUNKS : chunk << shift;
-        const int second = first + (product.paired ? BOX_CHUNKS : 1);
+    /* A part's lines of a. Each chunk is staged where its gates were. */
+    DEVICE StagedLines lines_of_a(const Tile &tile, Part part) const {
+        const int column = tile.first_box * BOX >> gated();
+        return {{product.a[part.first] + column, product.a.stride},
+                part.count,
+                least(product.width - column, tile.boxes * BOX >> gated()),
+                {0, product.paired, interleaved()}};
+    }
 
-        const int first_row = epilogue_thread() >> (5 - shift);
-        uint16_t *a_row = product.a[part.first + first_row] + column;
-#pragma unroll 1
-        for (int top = first_row; top < part.count; top += ROWS_AT_ONCE * row_step) {
-            Chunks h[ROWS_AT_ONCE];
+    /* Likewise of h, or of one half of it if boxes are paired. */
+    DEVICE StagedLines lines_of_h(const Tile &tile, Part part, int half) const {
+        const int column = product.column(tile, 0);
+        return {{product.h[part.first] + half * product.width + column, product.h.stride},
+                part.count,
+                lines_of_a(tile, part).length << interleaved(),
+                {half, product.paired, false}};
+    }
+
+    /* A thread takes one chunk of a in every few rows. It stores them, or else stages them. */
+    template <bool INTERLEAVED, class Function>
+    DEVICE void activate(const StagedLines &lines, int team, const Function &activation) const {
+        constexpr int BATCH = 4;
+        const int shift = line_shift(lines.length), step = EPILOGUE_THREADS >> shift;
+        const int chunk = epilogue_thread() & ((1 << shift) - 1), top = epilogue_thread() >> shift;
+        if (chunk * CHUNK >= lines.length)
+            return;
+        const auto staged = [&](uint32_t offset) {
+            return reinterpret_cast<uint4 *>(shared.c[team]->bytes + offset);
+        };
+        const int stored_rows = product.unaligned ? 0 : lines.count;
+        uint16_t *a_row = lines.to[top] + chunk * CHUNK;
+        uint32_t places[BATCH];
+        Chunks h[BATCH];
 #pragma unroll
-            for (int i = 0; i < ROWS_AT_ONCE; i++) {
-                h[i].first = staged(team, top + i * row_step, first);
-                h[i].second =
-                    INTERLEAVED || gated() ? staged(team, top + i * row_step, second) : ones();
+        for (int i = 0; i < BATCH; i++) {
+            places[i] = lines.order.offset(top + i * step, chunk);
+            h[i].second = ones();
+        }
+#pragma unroll 1
+        for (int row = top; row < lines.count; row += BATCH * step) {
+#pragma unroll
+            for (int i = 0; i < BATCH; i++) {
+                h[i].first = *staged(places[i]);
+                if (INTERLEAVED || product.paired)
+                    h[i].second =
+                        *staged(INTERLEAVED ? places[i] ^ VECTOR_BYTES : places[i] + BOX_BYTES);
             }
 #pragma unroll
-            for (int i = 0; i < ROWS_AT_ONCE; i++, a_row += row_step * product.a.stride) {
+            for (int i = 0; i < BATCH; i++, a_row += step * lines.to.stride) {
                 float a[CHUNK];
 #pragma unroll
                 for (int j = 0; j < CHUNK; j++)
                     a[j] =
                         activation.value(h[i].template at<T>(INTERLEAVED ? 2 * j : j),
                                          h[i].template at<T>(INTERLEAVED ? 2 * j + 1 : j + CHUNK));
-                store_if(top + i * row_step < part.count, a_row, Chunk::of(a).words);
+                const uint4 words = Chunk::of(a).words;
+                store_if(row + i * step < stored_rows, a_row, words);
+                if (product.unaligned)
+                    *staged(places[i]) = words;
+                places[i] += BATCH * step * BOX_ROW_BYTES;
             }
         }
     }

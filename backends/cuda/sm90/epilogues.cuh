@@ -68,6 +68,31 @@ struct Epilogue {
         drain(tile, [&](int team, int) { store_and(stored, tile, team, [] {}); });
     }
 
+    /* Unaligned rows take a pass for each half of h, and a last one for a, which replaces it. */
+    template <bool INTERLEAVED, class Function>
+    DEVICE void activate(const Tile &tile, int team, const Function &activation) const {
+        constexpr int BARRIER = 3; /* after those of the teams' turns */
+        const Part part = tile.part(team);
+        const int halves = product.unaligned && product.h.data ? 1 + product.paired : 0;
+#pragma unroll 1
+        for (int pass = 0; pass <= halves; pass++) {
+            StagedLines lines = activator.lines_of_a(tile, part);
+            if (pass < halves) {
+                lines = activator.lines_of_h(tile, part, pass);
+            } else {
+                if (halves > 0)
+                    sync_threads<EPILOGUE_THREADS>(BARRIER);
+                activator.template activate<INTERLEAVED>(lines, team, activation);
+                if (!product.unaligned)
+                    return;
+                sync_warp();
+                sync_threads<EPILOGUE_THREADS>(BARRIER);
+            }
+            store_lines(shared.c[team], lines);
+            sync_warp();
+        }
+    }
+
     template <bool INTERLEAVED, class Function>
     DEVICE void run_with(const Function &activation) {
         if (product.output == DEACTIVATE)
@@ -79,10 +104,8 @@ struct Epilogue {
             });
         tiles.for_each([&](const Tile &tile) {
             drain(tile, [&](int team, int) {
-                store_and(product, tile, team, [&] {
-                    activator.template activate<INTERLEAVED>(tile, tile.part(team), team,
-                                                             activation);
-                });
+                store_and(product, tile, team,
+                          [&] { activate<INTERLEAVED>(tile, team, activation); });
             });
             if (chain.length > 1 && elect_one())
                 release_count(chain.finished_of(tile), tile.solo ? CLUSTER_BLOCKS : 1);
@@ -104,7 +127,7 @@ struct Epilogue {
         else if (product.output == UNALIGNED)
             tiles.for_each([&](const Tile &tile) {
                 drain(tile, [&](int team, int) {
-                    store_unaligned(product, shared.c[team], tile, tile.part(team));
+                    store_lines(shared.c[team], lines_of_c(product, tile, tile.part(team)));
                 });
             });
         else if (product.output == WIDE)

@@ -94,15 +94,8 @@ moe_status enqueue_chain(const moe_launch *launch, Chain &chain, const MapMaker 
         most_tiles += tiles * (groups.offsets ? groups.experts + 2 : 1);
     }
     if (groups.offsets) {
-        const Product &first = chain.links[0];
         chain.schedule = static_cast<Schedule *>(moe_address(launch->scratch));
-        const moe_status status =
-            first.weight_gradient
-                ? enqueue(launch, schedule_experts, 1, SCHEDULE_THREADS, 0, chain.schedule, groups,
-                          first.rows, first.fault)
-                : enqueue(launch, schedule_rows, 1, SCHEDULE_THREADS, 0, chain.schedule,
-                          chain.finished, groups, first.rows, first.fault);
-        if (status != MOE_OK)
+        if (const moe_status status = enqueue_schedule(launch, chain, groups))
             return status;
     }
     const int64_t clusters = chain.rider_tokens ? most_clusters : least(most_tiles, most_clusters);

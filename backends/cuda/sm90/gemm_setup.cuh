@@ -35,9 +35,20 @@ inline bool chunked(const moe_tensor &tensor) {
            (mappable(tensor) && tensor.shape[tensor.rank - 1] % CHUNK == 0);
 }
 
-/* Whether a bias can be read in words. An absent one needs nothing. */
-inline bool in_pairs(const moe_tensor &bias) {
-    return !moe_present(&bias) || (rows_aligned(bias, sizeof(uint32_t)) && bias.shape[1] % 2 == 0);
+/* Whether a bias, or each half of a paired one, can be read in words. An absent one can. */
+inline bool in_pairs(const moe_tensor &bias, bool paired) {
+    return !moe_present(&bias) ||
+           (rows_aligned(bias, sizeof(uint32_t)) && (bias.shape[1] >> paired) % 2 == 0);
+}
+
+/* Whether the boxes of a paired weight's second half start on a chunk, as the copy engine needs. */
+inline bool halves_aligned(const moe_tensor &w, bool paired) {
+    return !paired || !is_transposed(w) || w.shape[1] / 2 % CHUNK == 0;
+}
+
+inline bool is_paired(const moe_matmul_args &) { return false; }
+inline bool is_paired(const moe_matmul_act_args &args) {
+    return args.activation.gate_layout == MOE_GATE_CONCATENATED;
 }
 
 inline void set_a(Product &product, MapMaker &maps, const moe_tensor &x, const moe_tensor &index) {
@@ -70,40 +81,59 @@ inline int run_count(int64_t m_width, int64_t n_width, int64_t k_width, int clus
     return int(most<int64_t>(least(clusters / tiles, k_width / SHORTEST_RUN), 1));
 }
 
-inline int64_t schedule_bytes(const moe_tensor &offsets, int64_t bands) {
-    return moe_present(&offsets) ? int64_t(sizeof(Schedule) + bands * sizeof(Band)) : 0;
+/* Of a row product, whose runs must end in f32. */
+inline int row_runs(const void *device, const moe_tensor &index, const moe_tensor &offsets,
+                    const moe_tensor &w, const moe_tensor &out) {
+    const bool cuts = out.dtype == MOE_F32 && !moe_present(&offsets) && !moe_present(&index);
+    return cuts ? run_count(out.shape[0], w.shape[1], w.shape[2], clusters_of(device)) : 1;
+}
+
+inline Runs dense_runs(int count) { return runs_of(moe_tensor{}, count, 1, false); }
+
+inline int64_t schedule_bytes(bool grouped, int64_t bands) {
+    return grouped ? int64_t(sizeof(Schedule) + bands * sizeof(Band)) : 0;
+}
+
+/* The copy engine writes a row box by box, which splits a sector at each of them if the row does
+ * not start on one. Threads write it whole, and under a short k that decides. */
+inline bool threads_are_sooner(const Product &product, const moe_tensor &c) {
+    constexpr int SECTOR_BYTES = 32;
+    const int64_t depth = product.weight_gradient ? product.rows / c.shape[0] : product.k_width;
+    return !rows_aligned(c, SECTOR_BYTES) && c.shape[c.rank - 1] >= TILE_M && depth <= TILE_M;
 }
 
 /* `c` is C, or its transpose, with contiguous rows. */
-inline void set_c(Product &product, MapMaker &maps, const moe_tensor &c, bool accumulate) {
+inline void set_c(Product &product, MapMaker &maps, const moe_tensor &c, bool accumulate,
+                  bool prefers_threads = false) {
     const bool rounds = is_16_bit(c) && !accumulate;
     product.wide = {data_of(c), c.stride[c.rank - 2], c.dtype};
     product.wide_stride = c.rank == 3 ? c.stride[0] : 0;
     product.wide_quads = rows_aligned(c, VECTOR_BYTES) && c.shape[c.rank - 1] % QUAD == 0;
     product.accumulate = accumulate;
-    product.stores = rounds ? chunked(c) : c.dtype == MOE_F32 && product.wide_quads && mappable(c);
+    product.stores = rounds ? chunked(c) && !prefers_threads
+                            : c.dtype == MOE_F32 && product.wide_quads && mappable(c);
     product.output = !rounds ? WIDE : product.stores ? STORE : UNALIGNED;
     if (product.stores)
         product.c_maps[0] = c.rank == 3 ? maps.stack(c) : maps.ragged(c);
 }
 
 /* Enqueues a chain whose first product goes to `c`. If its k is cut into runs, those go to the
- * scratch first. */
+ * scratch first, after any schedule. */
 inline moe_status enqueue_into(const moe_launch *launch, Chain &chain, MapMaker &maps,
                                const moe_tensor &c, bool accumulate, int32_t dtype, Groups groups) {
     Product &product = chain.links[0];
     if (product.runs == 1) {
-        set_c(product, maps, c, accumulate);
+        set_c(product, maps, c, accumulate, threads_are_sooner(product, c));
         return enqueue_chain(launch, chain, maps, dtype, groups);
     }
     const int64_t rows = c.shape[c.rank - 2], columns = c.shape[c.rank - 1];
-    set_c(product, maps, moe_matrices(launch->scratch, MOE_F32, product.runs, rows, columns),
-          false);
+    moe_mem partials = launch->scratch;
+    partials.offset += uint64_t(schedule_bytes(groups.offsets, product.runs));
+    set_c(product, maps, moe_matrices(partials, MOE_F32, product.runs, rows, columns), false);
     const moe_status status = enqueue_chain(launch, chain, maps, dtype, groups);
     return status != MOE_OK ? status
                             : add_partials(launch, static_cast<const float *>(product.wide.data),
-                                           runs_of(moe_tensor{}, product.runs, 1, false),
-                                           matrices_of(c), accumulate);
+                                           groups.runs, matrices_of(c), accumulate);
 }
 
 #endif

@@ -89,9 +89,10 @@ struct MathTeam {
 #pragma unroll
         for (int box = 0; box < BOXES; box++) {
             const int column = product.column(tile, box) + 2 * lane_id();
-            const uint16_t *row = product.bias[tile.expert] + product.half(box) * product.n_width;
+            const uint16_t *row =
+                product.bias[tile.expert] + product.half(box) * product.bias_width;
             pairs[box] =
-                column < product.n_width ? *reinterpret_cast<const uint32_t *>(row + column) : 0;
+                column < product.bias_width ? *reinterpret_cast<const uint32_t *>(row + column) : 0;
         }
     }
 

@@ -15,14 +15,14 @@ struct RowFactors {
     bool acceptable(const void *device) const {
         return is_hopper(device) && loadable(x, index) && mappable(as_stored(w)) &&
                countable(rows, experts(), 1, w.shape[1]) && w.shape[2] <= INT32_MAX / 2 &&
-               in_pairs(bias);
+               in_pairs(bias, paired) && halves_aligned(w, paired);
     }
 
     int64_t bands() const { return rows / TILE_M + experts() + 2; }
 
     int64_t scratch_bytes() const {
         return runs > 1 ? runs * rows * w.shape[1] * int64_t(sizeof(float))
-                        : schedule_bytes(offsets, bands());
+                        : schedule_bytes(moe_present(&offsets), bands());
     }
 
     template <class T>
@@ -52,28 +52,22 @@ struct RowFactors {
         product.b_map = maps.stack(as_stored(w));
         product.b_major = w.stride[2] == 1 ? K_MAJOR : MN_MAJOR;
         product.bias = rows_of<const uint16_t>(bias);
+        product.bias_width = int(bias.shape[1]) >> paired;
         return product;
     }
 
     Groups groups(bool zero_unowned = false) const {
-        return {data_of<const int32_t>(offsets), experts(), zero_unowned};
+        return {data_of<const int32_t>(offsets), experts(), zero_unowned, dense_runs(runs)};
     }
 };
 
 /* ---- matmul ---- */
 
 RowFactors operands(const void *device, const moe_matmul_args &args) {
-    const int64_t rows = args.out.shape[0];
-    const bool cuts =
-        args.out.dtype == MOE_F32 && !moe_present(&args.offsets) && !moe_present(&args.index);
-    return {args.x,
-            args.index,
-            args.offsets,
-            args.w,
-            args.bias,
-            rows,
-            false,
-            cuts ? run_count(rows, args.w.shape[1], args.w.shape[2], clusters_of(device)) : 1};
+    return {args.x,       args.index,
+            args.offsets, args.w,
+            args.bias,    args.out.shape[0],
+            false,        row_runs(device, args.index, args.offsets, args.w, args.out)};
 }
 
 int64_t accepts_matmul(void *device, const moe_op *op) {
@@ -94,19 +88,13 @@ moe_status run_matmul(const moe_launch *launch, const moe_op *op) {
 /* ---- matmul_act: its rider is the product that reads a ---- */
 
 RowFactors operands(const moe_matmul_act_args &args) {
-    return {args.x,
-            args.index,
-            args.offsets,
-            args.w,
-            args.bias,
-            args.a.shape[0],
-            args.activation.gate_layout == MOE_GATE_CONCATENATED};
+    return {args.x, args.index, args.offsets, args.w, args.bias, args.a.shape[0], is_paired(args)};
 }
 
 int64_t accepts_matmul_act(void *device, const moe_op *op) {
     const auto &args = args_of<moe_matmul_act_args>(op);
     const RowFactors rows = operands(args);
-    if (!rows.acceptable(device) || !chunked(args.h) || !chunked(args.a))
+    if (!rows.acceptable(device))
         return MOE_DECLINE;
     return rows.scratch_bytes() + rows.bands() * int64_t(sizeof *Chain::finished);
 }
@@ -121,7 +109,9 @@ moe_status run_matmul_act(const moe_launch *launch, const moe_op *op) {
     product.activation = args.activation;
     product.width = int(args.a.shape[1]);
     product.a = rows_of<uint16_t>(args.a);
-    product.stores = moe_present(&args.h);
+    product.h = rows_of<uint16_t>(args.h);
+    product.unaligned = !chunked(args.h) || !chunked(args.a);
+    product.stores = moe_present(&args.h) && !product.unaligned;
     moe_tensor half = args.h;
     half.shape[1] = product.n_width;
     for (int i = 0; product.stores && i <= int(product.paired); i++) {

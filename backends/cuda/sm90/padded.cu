@@ -18,9 +18,13 @@ void pad_weight(moe_tensor &w, const moe_tensor &x, const moe_tensor &index, Pad
 template <class Args>
 void pad_forward(Args &args, Padding &padding) {
     pad_rows(args.x, args.index, padding);
-    pad_weight(args.w, args.x, args.index, padding);
-    if (!in_pairs(args.bias))
-        padding.widen(args.bias);
+    const bool paired = is_paired(args);
+    if (halves_aligned(args.w, paired))
+        pad_weight(args.w, args.x, args.index, padding);
+    else if (repays_copy(args.w, args.x, args.index))
+        padding.widen_halves(args.w);
+    if (!in_pairs(args.bias, paired))
+        paired ? padding.widen_halves(args.bias) : padding.widen(args.bias);
 }
 
 void pad_backward(moe_matmul_act_grad_args &args, Padding &padding) {

@@ -14,7 +14,7 @@
 
 #include "boxes.cuh"
 #include "portable/combine.cuh"
-#include "portable/warp.cuh"
+#include "portable/products/runs.cuh"
 #include "ptx/access.cuh"
 #include "ptx/async.cuh"
 
@@ -53,7 +53,7 @@ constexpr int NO_MORE = -2; /* the expert of the tile after a product's last */
 struct Schedule {
     uint32_t claimed;
     int count;
-    Band bands[1]; /* and more: one for each tile along m, or one for each expert's gradient */
+    Band bands[1]; /* and more: one for each tile along m, or for each matrix of a gradient */
 };
 
 /* One math warpgroup's share of a tile along m. */
@@ -98,7 +98,7 @@ struct Product {
     bool paired;                 /* B's boxes come by turns from the gate half and the up half */
 
     bool eager;          /* tiles are claimed in advance */
-    int runs, run_steps; /* without offsets, k may be cut into runs that each give their own C */
+    int runs, run_steps; /* k may be cut into runs that each give their own C */
 
     /* A gathered A. */
     const int32_t *index;
@@ -108,6 +108,7 @@ struct Product {
     uint32_t *fault;
 
     Rows<const uint16_t> bias;
+    int bias_width; /* like n_width, but either may be of a padded copy */
 
     Output output;
     bool stores;         /* through c_maps */
@@ -118,7 +119,8 @@ struct Product {
     bool accumulate;
 
     moe_activation activation;
-    int width; /* I */
+    int width;      /* I */
+    bool unaligned; /* h or a is not in whole, aligned chunks */
     Rows<uint16_t> a, h, dh;
     const float *scale;
     float *dscale_parts; /* [n_tiles, rows] */
@@ -201,6 +203,7 @@ struct Groups {
     const int32_t *offsets;
     int experts;
     bool zero_unowned;
+    Runs runs; /* of a product whose k is cut */
 };
 
 #endif

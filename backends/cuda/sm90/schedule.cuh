@@ -66,31 +66,67 @@ static __global__ void schedule_rows(Schedule *schedule, uint32_t *finished, Gro
     }
 }
 
-/* Lists the experts, most rows first, so that no long reduction starts late. */
+/* Lists the experts, so that no long reduction starts late: by a counting sort, with a class of
+ * sizes for each thread. */
 static __global__ void schedule_experts(Schedule *schedule, Groups groups, int rows,
                                         uint32_t *fault) {
-    __shared__ int begins[MOST_SORTED], sizes[MOST_SORTED];
+    __shared__ int begins[MOST_SORTED], sizes[MOST_SORTED], places[SCHEDULE_THREADS];
+    __shared__ uint32_t largest;
+    places[threadIdx.x] = 0;
+    if (threadIdx.x == 0)
+        largest = 1;
     await_earlier_kernels();
-    const bool sorts = groups.experts <= MOST_SORTED;
+    const int sorted = groups.experts <= MOST_SORTED ? groups.experts : 0;
     for_each_group(groups, rows, fault, [&](Band group) {
-        if (group.expert != UNOWNED && sorts) {
+        if (group.expert != UNOWNED && sorted) {
             begins[group.expert] = group.begin;
             sizes[group.expert] = group.end - group.begin;
+            atomicMax(&largest, uint32_t(group.end - group.begin));
         } else if (group.expert != UNOWNED) {
             schedule->bands[group.expert] = group;
         }
     });
-    for (int e = int(threadIdx.x); sorts && e < groups.experts; e += SCHEDULE_THREADS) {
-        int place = 0;
-#pragma unroll 8
-        for (int other = 0; other < groups.experts; other++)
-            place += sizes[other] > sizes[e] || (sizes[other] == sizes[e] && other < e);
-        schedule->bands[place] = {e, begins[e], begins[e] + sizes[e], 0};
-    }
+    const float scale = (SCHEDULE_THREADS - 1) * fast_reciprocal(float(largest));
+    const auto place_of = [&](int e) { return &places[int(float(largest - sizes[e]) * scale)]; };
+    for (int e = int(threadIdx.x); e < sorted; e += SCHEDULE_THREADS)
+        atomicAdd(place_of(e), 1);
+    __syncthreads();
+    places[threadIdx.x] = block_scan(places[threadIdx.x]).before;
+    __syncthreads();
+    for (int e = int(threadIdx.x); e < sorted; e += SCHEDULE_THREADS)
+        schedule->bands[atomicAdd(place_of(e), 1)] = {e, begins[e], begins[e] + sizes[e], 0};
     if (threadIdx.x == 0) {
         schedule->claimed = 0;
         schedule->count = groups.experts;
     }
+}
+
+/* Lists the runs of a gradient as if they were experts. One expert's are made alike in length. */
+static __global__ void schedule_runs(Schedule *schedule, Runs runs, uint32_t *fault) {
+    await_earlier_kernels();
+    runs.walk_by_warp(fault, [&](int group, Range rows, Range own) {
+        const int steps = int(ceil_div(uint32_t(rows.count), uint32_t(most(own.count, 1) * BOX)));
+        const auto start = [&](int run) {
+            return rows.begin + int(least(int64_t(run) * steps * BOX, rows.count));
+        };
+        for (int run = 0; run < own.count; run++)
+            schedule->bands[own.begin + run] = {own.begin + run, start(run), start(run + 1), 0};
+        if (group == runs.experts + 1) {
+            schedule->claimed = 0;
+            schedule->count = own.begin;
+        }
+    });
+}
+
+inline moe_status enqueue_schedule(const moe_launch *launch, const Chain &chain, Groups groups) {
+    const Product &first = chain.links[0];
+    if (!first.weight_gradient)
+        return enqueue(launch, schedule_rows, 1, SCHEDULE_THREADS, 0, chain.schedule,
+                       chain.finished, groups, first.rows, first.fault);
+    if (first.runs > 1)
+        return enqueue(launch, schedule_runs, 1, WARP, 0, chain.schedule, groups.runs, first.fault);
+    return enqueue(launch, schedule_experts, 1, SCHEDULE_THREADS, 0, chain.schedule, groups,
+                   first.rows, first.fault);
 }
 
 #endif

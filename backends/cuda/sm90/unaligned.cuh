@@ -1,41 +1,51 @@
-/* The epilogue for rounded sums whose rows the copy engine cannot address.
+/* The epilogue's stores of rounded sums to rows that the copy engine cannot address.
  *
- * A sector that is written in two halves costs L2 as much as 200 bytes written whole, so a line of
- * the tile goes out in one piece: from a warp, or if C is transposed, from eight threads. They
- * store the aligned chunks within it, and then one each of the elements that are left at its ends.
- */
+ * A sector that is written in two parts costs L2 about three times as much, so a line of the tile
+ * goes out in one piece. Its threads store the aligned chunks within it, and then one each of the
+ * elements that are left at its ends. */
 #ifndef MOE_SM90_UNALIGNED_CUH
 #define MOE_SM90_UNALIGNED_CUH
 
 #include "portable/products/shift.cuh"
 #include "product.cuh"
 
-/* One team's part of a tile, to where product.wide says. */
-DEVICE void store_unaligned(const Product &product, const Box *boxes, const Tile &tile, Part part) {
-    /* Lines that are a multiple of eight apart lie alike among the chunks, and in the boxes. */
-    constexpr int AT_ONCE = 4, STEP = BOX / AT_ONCE, ROW_CHUNKS = BOX / CHUNK;
-    const bool transpose = product.transpose;
-    const int lanes = transpose ? ROW_CHUNKS : WARP, lane = epilogue_thread() & (lanes - 1);
-    const int column = product.column(tile, 0);
-    const int columns = least(product.n_width - column, tile.boxes * BOX);
-    const int lines = transpose ? columns : part.count, length = transpose ? part.count : columns;
-    const int64_t stride = product.wide.stride;
-    uint16_t *const corner =
-        static_cast<uint16_t *>(product.wide.data) +
-        (product.weight_gradient ? tile.expert * product.wide_stride : 0) +
-        (transpose ? column * stride + part.first : part.first * stride + column);
+/* Where the chunks of a line lie in a team's boxes: in order, or in every other box or chunk. */
+struct ChunkOrder {
+    int first_box;
+    bool skips_boxes, skips_chunks;
 
-    const int end = transpose ? lines : least(lines, STEP);
+    DEVICE uint32_t offset(uint32_t line, uint32_t number) const {
+        const uint32_t chunk = number << skips_chunks;
+        return ((chunk / BOX_CHUNKS << skips_boxes) + first_box) * BOX_BYTES +
+               box_offset(line, chunk % BOX_CHUNKS);
+    }
+};
+
+/* A line takes 2 to the power of this many threads, with a chunk each. */
+DEVICE int line_shift(int length) { return length > 2 * BOX ? 5 : length > BOX ? 4 : 3; }
+
+struct StagedLines {
+    Rows<uint16_t> to;
+    int count, length;
+    ChunkOrder order;
+};
+
+DEVICE void store_lines(const Box *boxes, const StagedLines &lines) {
+    /* Lines that are a multiple of eight apart lie alike among the chunks, and in the boxes. */
+    constexpr int AT_ONCE = 4, STEP = BOX / AT_ONCE;
+    const int shift = line_shift(lines.length), last_lane = (1 << shift) - 1;
+    const int lane = epilogue_thread() & last_lane, length = lines.length;
 #pragma unroll 1
-    for (int top = transpose ? epilogue_thread() / ROW_CHUNKS : epilogue_thread() / WARP; top < end;
-         top += transpose ? BOX : EPILOGUE_WARPS) {
-        uint16_t *const to = corner + top * stride;
+    for (uint32_t job = epilogue_thread() >> shift;; job += EPILOGUE_THREADS >> shift) {
+        const int top = int(job % STEP + job / STEP * BOX);
+        if (top >= lines.count)
+            return;
+        uint16_t *const to = lines.to[top];
         const int head = least(-shift_of(to) & (CHUNK - 1), length), first = head + lane * CHUNK;
         const int tail = head + ((length - head) & -CHUNK) + lane;
-        const auto staged = [&](int at) {
-            const int chunk = uint32_t(at) / CHUNK & (lanes - 1);
-            return reinterpret_cast<const char *>(boxes + chunk / ROW_CHUNKS) +
-                   box_offset(top, chunk % ROW_CHUNKS) + at % CHUNK * sizeof(uint16_t);
+        const auto staged = [&](uint32_t at) {
+            return boxes->bytes + lines.order.offset(top, at / CHUNK & last_lane) +
+                   at % CHUNK * sizeof(uint16_t);
         };
         uint4 chunks[AT_ONCE];
         uint16_t heads[AT_ONCE], tails[AT_ONCE];
@@ -50,8 +60,8 @@ DEVICE void store_unaligned(const Product &product, const Box *boxes, const Tile
         }
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
-            uint16_t *const line = to + i * STEP * stride;
-            const bool exists = top + i * STEP < lines;
+            uint16_t *const line = to + i * STEP * lines.to.stride;
+            const bool exists = top + i * STEP < lines.count;
             store_if(exists && first + CHUNK <= length, line + first, chunks[i]);
             if (exists && lane < head)
                 line[lane] = heads[i];
@@ -59,6 +69,18 @@ DEVICE void store_unaligned(const Product &product, const Box *boxes, const Tile
                 line[tail] = tails[i];
         }
     }
+}
+
+/* One team's part of a tile, for where product.wide says. */
+DEVICE StagedLines lines_of_c(const Product &product, const Tile &tile, Part part) {
+    const int column = product.column(tile, 0);
+    const int columns = least(product.n_width - column, tile.boxes * BOX);
+    const int64_t stride = product.wide.stride;
+    uint16_t *const matrix = static_cast<uint16_t *>(product.wide.data) +
+                             (product.weight_gradient ? tile.expert * product.wide_stride : 0);
+    if (product.transpose)
+        return {{matrix + column * stride + part.first, stride}, columns, part.count, {}};
+    return {{matrix + part.first * stride + column, stride}, part.count, columns, {}};
 }
 
 #endif

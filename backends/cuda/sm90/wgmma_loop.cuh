@@ -1,153 +1,139 @@
 /* A main loop on wgmma for the portable products, which reads operands of any alignment.
  *
- * Each of two warpgroups multiplies half the rows of the tile. Besides, the second copies the lines
- * of later steps, and the first shifts the next step's into place (lines.cuh). The fence before
- * wgmma waits for a thread's copies, so no thread can do both. */
+ * A block takes the depth in rounds, each as deep as its memory allows: it copies, shifts, and then
+ * multiplies. The other blocks of its processor fill the waits. A ring of stages would gain
+ * nothing, as the fence before wgmma waits for all of a thread's copies. Each warpgroup has 64
+ * rows. */
 #ifndef MOE_SM90_WGMMA_LOOP_CUH
 #define MOE_SM90_WGMMA_LOOP_CUH
 
 #include "lines.cuh"
+#include "ptx/ampere.cuh"
+#include "ptx/async.cuh"
+#include "sharers.cuh"
 
+template <int WARPGROUPS>
 struct WgmmaShape {
-    static constexpr int HEIGHT = TILE, THREADS = 2 * TILE, BLOCKS = 2;
-    static constexpr int SHARED_BYTES = LineRing::BYTES;
-    static constexpr bool LOOKS_AHEAD = true;
+    using Sharers = ClusterSharers;
+    static constexpr int HEIGHT = WARPGROUPS * BOX, WARPS = WARPGROUPS * 4, THREADS = WARPS * WARP;
+    static constexpr int BLOCKS = 4 / WARPGROUPS, STEPS = WARPGROUPS + 1;
+    using LeftBoxes = LineBoxes<HEIGHT, STEPS>;
+    using RightBoxes = LineBoxes<TILE, STEPS>;
+    static constexpr int SHARED_BYTES = LeftBoxes::BYTES + RightBoxes::BYTES;
 };
 
-template <class T, bool LEFT_ACROSS>
-class WgmmaLoop : public WgmmaShape {
-    using Ring = LineRing;
-    static constexpr int BOXES = TILE / BOX;
+template <class T, bool LEFT_ACROSS, int WARPGROUPS>
+class WgmmaLoop : public WgmmaShape<WARPGROUPS> {
+    using Shape = WgmmaShape<WARPGROUPS>;
+    using TileSums = Sums<TILE / BOX>;
+    static constexpr int STEPS = Shape::STEPS, SLICE_DEPTH = BOX / SLICES;
+    static constexpr Major LEFT = LEFT_ACROSS ? MN_MAJOR : K_MAJOR;
 
-    const int team = shuffle(warp_id() / 4, 0);
-    const bool copies = team == 1; /* which has nothing to multiply in a short tile */
-    uint32_t phases = 0;           /* a bit for each stage */
-
-    /* This thread's line of each operand. */
-    struct Lines {
-        Line left, right;
-
-        DEVICE explicit Lines(const Factors &factors)
-            : left(factors.left, LEFT_ACROSS, factors.depth, threadIdx.x % TILE),
-              right(factors.right, LEFT_ACROSS || factors.right.across, factors.depth,
-                    threadIdx.x % TILE) {}
-
-        DEVICE void advance() {
-            left.advance();
-            right.advance();
-        }
-
-        DEVICE void request(int stage) {
-            right.request(Ring::line(stage, TILE), Ring::ninth(stage, TILE));
-            left.request(Ring::line(stage, 0), Ring::ninth(stage, 0));
-            Ring::landed(stage).arrive_after_copies();
-            advance();
-        }
-
-        DEVICE void shift_into_place(int stage) const {
-            right.shift_into_place(Ring::line(stage, TILE), Ring::ninth(stage, TILE));
-            left.shift_into_place(Ring::line(stage, 0), Ring::ninth(stage, 0));
-        }
-    };
-
-    template <Major RIGHT>
-    DEVICE void start_wgmma(Sums<BOXES> &sums, int stage) const {
-        constexpr Major LEFT = LEFT_ACROSS ? MN_MAJOR : K_MAJOR;
-        const uint32_t a = descriptor_of(Ring::line(stage, team * BOX));
-        const uint32_t b = descriptor_of(Ring::line(stage, TILE));
-        wgmma_begin();
+    template <Major RIGHT, int WIDTH>
+    DEVICE static void add_round(TileSums &sums, int warpgroup, int depth) {
+        const unsigned char *const boxes = aligned_shared<unsigned char>();
+        uint32_t a = descriptor_of(boxes + warpgroup * BOX_BYTES);
+        uint32_t b = descriptor_of(boxes + Shape::LeftBoxes::BYTES);
+#pragma unroll 1
+        for (depth = least(depth, STEPS * BOX); depth > 0; depth -= BOX) {
 #pragma unroll
-        for (int slice = 0; slice < SLICES; slice++)
-            wgmma<T, TILE, LEFT, RIGHT>(sums, slice_of<LEFT>(a, slice), slice_of<RIGHT>(b, slice),
-                                        true);
-        wgmma_commit();
-    }
-
-    DEVICE void take_step(const Factors &factors, Lines &lines, Sums<BOXES> &sums, int stage,
-                          int height) {
-        if (!copies) {
-            Ring::landed(stage).wait(phases >> stage);
-            phases ^= 1 << stage;
-            lines.shift_into_place(stage);
-            fence_async_proxy();
-            lines.advance();
+            for (int slice = 0; slice < SLICES; slice++) {
+                if (slice > 0 && slice * SLICE_DEPTH >= depth)
+                    break;
+                wgmma_begin();
+                wgmma<T, WIDTH, LEFT, RIGHT>(sums, slice_of<LEFT>(a, slice),
+                                             slice_of<RIGHT>(b, slice), true);
+                wgmma_commit();
+            }
+            a += Shape::LeftBoxes::STEP_BYTES >> 4, b += Shape::RightBoxes::STEP_BYTES >> 4;
         }
         wgmma_wait<0>();
-        __syncthreads();
-        if (team * BOX >= height)
-            return;
-        if (LEFT_ACROSS || factors.right.across)
-            start_wgmma<MN_MAJOR>(sums, stage);
-        else
-            start_wgmma<K_MAJOR>(sums, stage);
+        pin_sums(sums);
     }
 
-    DEVICE static void write_sums(const Sums<BOXES> &sums) {
+    template <Major RIGHT>
+    DEVICE static void add_round(TileSums &sums, int warpgroup, int depth, bool wide) {
+        wide ? add_round<RIGHT, TILE>(sums, warpgroup, depth)
+             : add_round<RIGHT, HALF_TILE>(sums, warpgroup, depth);
+    }
+
+    template <int HALF>
+    DEVICE static void write_sums(const TileSums &sums) {
         const auto corner =
             shared_address(sum_at(warp_id() * 16 + lane_id() / 4, lane_id() % 4 * 2));
 #pragma unroll
-        for (int i = 0; i < BOXES * BOX_SUMS; i += 2) {
+        for (int i = HALF * BOX_SUMS; i < (HALF + 1) * BOX_SUMS; i += 2) {
             const uint32_t step = sum_offset(i % 4 * 4, i / 4 * CHUNK);
-            store_shared((corner ^ step % 128) + step / 128 * 128, {sums[i], sums[i + 1]});
+            store_shared((corner ^ step % 128) + step / 128 * 128, float2{sums[i], sums[i + 1]});
         }
     }
 
   public:
     using Element = T;
 
-    DEVICE WgmmaLoop() {
-        if (threadIdx.x < Ring::STAGES)
-            Ring::landed(threadIdx.x).init(TILE);
-        __syncthreads();
-    }
+    DEVICE static void multiply(const Factors &factors) {
+        constexpr int LEFT_LINES = Shape::HEIGHT / Shape::WARPS, RIGHT_LINES = TILE / Shape::WARPS;
+        /* Through a shuffle, the compiler knows that these are the same for all lanes. */
+        const int warp = shuffle(warp_id(), 0), depth = factors.depth.count;
+        const int height = factors.left.edge.whole().count;
+        const int warpgroup = WARPGROUPS > 1 ? warp / 4 : 0;
+        const bool right_across = LEFT_ACROSS || factors.right.across;
+        const bool wide = factors.right.edge.high.count > 0;
+        const uint32_t boxes = shared_address(aligned_shared<unsigned char>());
+        Lines<Shape::HEIGHT, STEPS, LEFT_LINES> left(factors.left, LEFT_ACROSS, factors.depth,
+                                                     boxes, (Shape::WARPS - 1 - warp) * LEFT_LINES);
+        Lines<TILE, STEPS, RIGHT_LINES> right(factors.right, right_across, factors.depth,
+                                              boxes + Shape::LeftBoxes::BYTES, warp * RIGHT_LINES);
 
-    DEVICE void request(const Factors &factors) const {
-        if (copies && factors.depth.count > 0)
-            Lines(factors).request(Ring::FIRST);
-    }
-
-    /* Its first step has been requested. The steps before 0 only fill the ring. */
-    DEVICE void multiply(const Factors &factors) {
-        const int steps = shuffle(int(ceil_div(uint32_t(factors.depth.count), BOX)), 0);
-        const int height = shuffle(factors.left.edge.whole().count, 0);
-        Lines lines(factors);
-        if (copies)
-            lines.advance();
-
-        Sums<BOXES> sums = {};
+        TileSums sums = {};
 #pragma unroll 1
-        for (int step = 2 - Ring::STAGES, spent = 0; step < steps; step++) {
-            const int stage = spent == Ring::FIRST ? 0 : spent + 1;
-            if (step >= 0)
-                take_step(factors, lines, sums, stage, height);
-            if (copies && step + Ring::STAGES - 1 < steps)
-                lines.request(spent);
-            spent = stage;
+        for (int rest = depth; rest > 0; rest -= STEPS * BOX) {
+            right.request();
+            left.request();
+            commit_copies();
+            await_copies<0>();
+            sync_warp();
+            right.finish_round();
+            left.finish_round();
+            fence_async_proxy();
+            __syncthreads();
+            if (warpgroup * BOX < height && right_across)
+                add_round<MN_MAJOR>(sums, warpgroup, rest, wide);
+            else if (warpgroup * BOX < height)
+                add_round<K_MAJOR>(sums, warpgroup, rest, wide);
+            __syncthreads();
         }
-        wgmma_wait<0>();
-        pin_sums(sums);
-        __syncthreads();
-        if (warp_id() * 16 < height)
-            write_sums(sums);
+        left.check_index();
+        right.check_index();
+        if (warp * 16 < height) {
+            write_sums<0>(sums);
+            if (wide)
+                write_sums<1>(sums);
+        }
         __syncthreads();
     }
 };
 
-struct WgmmaLoops : WgmmaShape {
-    static constexpr int LONGEST_EDGE_ACROSS = TILE;
+/* Tiles of up to 64 rows take one warpgroup, and others two. */
+struct WgmmaLoops {
+    using Sharers = ClusterSharers;
+    static constexpr int BLOCKS = WgmmaShape<1>::BLOCKS;
 
     static bool take(const void *device, int32_t dtype) {
         return is_hopper(device) && dtype != MOE_F32;
     }
     static bool can_read(const moe_tensor &left, const moe_tensor &right) {
-        return Line::can_read(left) && Line::can_read(right);
+        return fits_lines(left) && fits_lines(right);
     }
-    static double microseconds(int64_t, int64_t depth) { return double(depth) / 80; }
 
     template <bool LEFT_ACROSS, bool, class Body>
-    static moe_status with_loop(int32_t dtype, Body body) {
-        return dtype == MOE_BF16 ? body(Tag<WgmmaLoop<bf16, LEFT_ACROSS>>())
-                                 : body(Tag<WgmmaLoop<f16, LEFT_ACROSS>>());
+    static moe_status with_loop(int32_t dtype, int height, Body body) {
+        const auto of_type = [&](auto element) {
+            using T = decltype(element);
+            return height <= BOX ? body(Tag<WgmmaLoop<T, LEFT_ACROSS, 1>>())
+                                 : body(Tag<WgmmaLoop<T, LEFT_ACROSS, 2>>());
+        };
+        return dtype == MOE_BF16 ? of_type(bf16()) : of_type(f16());
     }
 };
 

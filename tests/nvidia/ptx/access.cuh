@@ -16,10 +16,6 @@ inline void copy_16(uint32_t to, const void *from, uint32_t zeros, bool wanted =
         nvidia::start_copy(to, from, 16, zeros ? 0 : 16);
 }
 
-inline void copy_up_to_16(uint32_t to, const void *from, int bytes) {
-    nvidia::start_copy(to, from, 16, std::clamp(bytes, 0, 16));
-}
-
 inline void load_if(bool condition, uint4 &words, const void *from) {
     if (condition)
         words = *static_cast<const uint4 *>(from);
@@ -64,7 +60,11 @@ void advance_alone(const char *&address) {
 }
 
 inline uint4 load_shared(uint32_t from) { return nvidia::in_shared<uint4>(from); }
-inline void store_shared(uint32_t to, float2 pair) { nvidia::in_shared<float2>(to) = pair; }
+
+template <class Words>
+void store_shared(uint32_t to, Words words) {
+    nvidia::in_shared<Words>(to) = words;
+}
 
 template <bool TRANSPOSE>
 void store_matrices(uint32_t row, uint4 words) {

@@ -4,8 +4,7 @@
 #define MOE_PORTABLE_PRODUCTS_DIFFERENTIATE_CUH
 
 #include "../activation.cuh"
-#include "../gates.cuh"
-#include "matrix.h"
+#include "gate_shares.cuh"
 #include "partials.cuh"
 #include "row_product.cuh"
 
@@ -16,15 +15,11 @@ struct Differentiate : PlainEpilogue {
     AnyFloats h, dh, scaled_a;
     const float *scale;
     Rows<float> partials; /* of dscale: [pieces,R] ? */
+    bool vectors;
 
     static RowOperands operands_of(const Args &args) {
         static const moe_tensor no_bias = {};
         return {args.g, args.index, args.offsets, args.w, no_bias, moe_present(&args.dscale)};
-    }
-
-    static bool can_write(const Args &args) {
-        return args.h.dtype == MOE_F32 || (args.w.shape[1] % OCTET == 0 && in_vectors(args.h) &&
-                                           in_vectors(args.dh) && in_vectors(args.scaled_a));
     }
 
     /* A padded w may have more. */
@@ -32,11 +27,21 @@ struct Differentiate : PlainEpilogue {
         return int(args.h.shape[1] / (args.activation.gate_layout == MOE_GATE_NONE ? 1 : 2));
     }
 
+    /* In 16 bits. Single elements of f32 move fast enough. */
+    static bool takes_vectors(const Args &args) {
+        return outputs_of(args) % OCTET == 0 && in_vectors(args.h) && in_vectors(args.dh) &&
+               in_vectors(args.scaled_a);
+    }
+
+    static bool is_sooner_apart(const Args &args) {
+        return !takes_vectors(args) && many_singles(args.dh);
+    }
+
     Differentiate(const Args &args, int longest, float *scratch)
-        : PlainEpilogue{{outputs_of(args), longest, 0}}, options(args.activation),
+        : PlainEpilogue{{outputs_of(args), longest}}, options(args.activation),
           h(floats_of(args.h)), dh(floats_of(args.dh)), scaled_a(floats_of(args.scaled_a)),
-          scale(data_of<float>(args.scale)), partials{data_of<float>(args.dscale),
-                                                      args.h.shape[0]} {
+          scale(data_of<float>(args.scale)), partials{data_of<float>(args.dscale), args.h.shape[0]},
+          vectors(takes_vectors(args)) {
         if (scratch_floats(args) > 0)
             partials.data = scratch;
     }
@@ -52,124 +57,32 @@ struct Differentiate : PlainEpilogue {
                             vectors_of(args.dscale), false);
     }
 
-    template <class T>
-    DEVICE static T *row_of(const AnyFloats &matrix, int row) {
-        return static_cast<T *>(matrix.data) + row * matrix.stride;
-    }
-
-    /* The N outputs of a row that a thread takes, in 16 bits: an aligned octet. */
-    template <class T>
-    struct Octet {
-        static constexpr int N = OCTET;
-        using Inputs = typename GateLayout<T, N>::Vectors;
-
-        GateLayout<T, N> layout;
-        int in_tile, column, in_h;
-
-        DEVICE Octet(int32_t gate_layout, int width, Range outputs, int lane, int)
-            : layout(gate_layout, width), in_tile(lane * N), column(outputs.begin + in_tile),
-              in_h(column << layout.interleaved) {}
-
-        DEVICE void request(const T *h) const {
-            prefetch(h + in_h);
-            if (layout.gated)
-                prefetch(h + in_h + layout.to_other);
-        }
-
-        DEVICE Inputs read(const T *h) const { return layout.load(h + in_h); }
-        DEVICE bool has(int) const { return true; }
-        DEVICE Gates<N> gates_of(const Inputs &h) const { return layout.gates_of(h); }
-        DEVICE void read_da(int row, float (&da)[N]) const { read_sums(row, in_tile, true, da); }
-        DEVICE void write_dh(T *to, const Gates<N> &d) const { layout.store(to + in_h, d); }
-
-        DEVICE void write_a(T *to, const float (&a)[N]) const {
-            Vector<T, N>::of(a).store(to + column);
-        }
-    };
-
-    /* Likewise in f32, where single elements move fast enough, and need no alignment: every
-     * `lanes`th one. */
-    struct Singles {
-        static constexpr int N = TILE / WARP;
-        using Inputs = Gates<N>;
-
-        int each, to_up; /* h's columns from one gate to the next, and to its up if there is one */
-        Range outputs;
-        int in_tile, lanes;
-
-        DEVICE Singles(int32_t layout, int width, Range outputs, int lane, int lanes)
-            : each(layout == MOE_GATE_INTERLEAVED ? 2 : 1),
-              to_up(layout == MOE_GATE_CONCATENATED ? width : each - 1), outputs(outputs),
-              in_tile(lane), lanes(lanes) {}
-
-        DEVICE int column(int i) const { return outputs.begin + in_tile + i * lanes; }
-
-        DEVICE void request(const float *h) const {
-            const float *const gate =
-                h + each * (outputs.begin + least(in_tile * N, outputs.count - 1));
-            prefetch(gate);
-            prefetch(gate + to_up);
-        }
-
-        DEVICE Inputs read(const float *h) const {
-            Inputs inputs;
-#pragma unroll
-            for (int i = 0; i < N; i++) {
-                inputs.g[i] = has(i) ? h[each * column(i)] : 0.0f;
-                inputs.u[i] = has(i) && to_up ? (h + to_up)[each * column(i)] : 1.0f;
-            }
-            return inputs;
-        }
-
-        DEVICE bool has(int i) const { return in_tile + i * lanes < outputs.count; }
-        DEVICE Gates<N> gates_of(const Inputs &h) const { return h; }
-
-        DEVICE void read_da(int row, float (&da)[N]) const {
-#pragma unroll
-            for (int i = 0; i < N; i++)
-                da[i] = *sum_at(row, in_tile + i * lanes);
-        }
-
-        DEVICE void write_dh(float *to, const Gates<N> &d) const {
-#pragma unroll
-            for (int i = 0; i < N; i++) {
-                if (has(i))
-                    to[each * column(i)] = d.g[i];
-                if (has(i) && to_up)
-                    (to + to_up)[each * column(i)] = d.u[i];
-            }
-        }
-
-        DEVICE void write_a(float *to, const float (&a)[N]) const {
-#pragma unroll
-            for (int i = 0; i < N; i++)
-                if (has(i))
-                    to[column(i)] = a[i];
-        }
-    };
-
-    /* Narrow rows share a warp. */
     template <int THREADS, class T>
     DEVICE void finish(Run run, int number) const {
-        using Part = std::conditional_t<sizeof(T) == sizeof(float), Singles, Octet<T>>;
-        constexpr int N = Part::N;
-        const Range outputs = pieces[number].columns;
-        const int shift = 32 - __clz((outputs.count - 1) / N), lanes = 1 << shift;
-        const Part part(options.gate_layout, pieces.width, outputs, threadIdx.x & (lanes - 1),
-                        lanes);
-        const int top = int(threadIdx.x >> shift), step = THREADS >> shift;
-        const int rows = run.expert >= 0 && part.in_tile < outputs.count ? run.rows.count : 0;
+        if constexpr (sizeof(T) < sizeof(float))
+            if (vectors)
+                return finish_in<THREADS, T, VectorShare<T>>(run, number);
+        finish_in<THREADS, T, SinglesShare<T>>(run, number);
+    }
+
+    template <int THREADS, class T, class Share>
+    DEVICE void finish_in(Run run, int number) const {
+        constexpr int N = Share::N;
+        const Share share(options.gate_layout, pieces.width, pieces[number]);
+        const RowLanes lanes = share.lanes;
+        const int top = lanes.top, step = lanes.step<THREADS>();
+        const int rows = run.expert >= 0 && share.exists ? run.rows.count : 0;
 
         /* The loop below reads only one row ahead, which hides the cache but not memory. */
 #pragma unroll 1
         for (int row = top + step; row < rows; row += step)
-            part.request(row_of<T>(h, run.rows.begin + row));
-        typename Part::Inputs next = {};
+            share.request(row_of<T>(h, run.rows.begin + row));
+        typename Share::Inputs next = {};
         float next_scale = 1.0f;
         const auto read = [&](int row) {
             if (row >= rows)
                 return;
-            next = part.read(row_of<T>(h, run.rows.begin + row));
+            next = share.read(row_of<T>(h, run.rows.begin + row));
             next_scale = scale ? scale[run.rows.begin + row] : 1.0f;
         };
         read(top);
@@ -183,10 +96,10 @@ struct Differentiate : PlainEpilogue {
                 read(row + step);
                 float dscale = 0.0f;
                 if (row < rows) {
-                    const Gates<N> gates = part.gates_of(inputs);
+                    const Gates<N> gates = share.gates_of(inputs);
                     Gates<N> d;
                     float da[N], a[N];
-                    part.read_da(row, da);
+                    share.read_sums(row - top, da);
 #pragma unroll
                     for (int i = 0; i < N; i++) {
                         const auto gradient =
@@ -194,16 +107,16 @@ struct Differentiate : PlainEpilogue {
                         d.g[i] = gradient.dg;
                         d.u[i] = gradient.du;
                         a[i] = row_scale * gradient.a;
-                        dscale = part.has(i) ? fmaf(da[i], gradient.a, dscale) : dscale;
+                        dscale = share.has(i) ? fmaf(da[i], gradient.a, dscale) : dscale;
                     }
-                    part.write_dh(row_of<T>(dh, run.rows.begin + row), d);
+                    share.write_h(row_of<T>(dh, run.rows.begin + row), d);
                     if (scaled_a.data)
-                        part.write_a(row_of<T>(scaled_a, run.rows.begin + row), a);
+                        share.write_a(row_of<T>(scaled_a, run.rows.begin + row), a);
                 }
                 if (!partials.data)
                     continue;
-                dscale = warp_sum(dscale, lanes);
-                if (part.in_tile == 0 && row < run.rows.count)
+                dscale = warp_sum(dscale, 1 << lanes.shift);
+                if (lanes.own == 0 && row < run.rows.count)
                     partials[number][run.rows.begin + row] = dscale;
             }
         });

@@ -216,9 +216,9 @@ struct Feed {
 
 /* What the loops on a Feed have in common. */
 struct FedLoop {
+    using Sharers = LoneBlocks;
     static constexpr int THREADS = MATRIX_THREADS, BLOCKS = MATRIX_BLOCKS;
     static constexpr int HEIGHT = TILE, SHARED_BYTES = RING_BYTES;
-    static constexpr bool LOOKS_AHEAD = false;
 };
 
 template <template <class, bool> class RightLoader>

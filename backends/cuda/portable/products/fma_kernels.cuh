@@ -18,11 +18,6 @@ inline bool wants_copy(const moe_tensor &stored, double reads) {
     return !has_short_stride(stored) || (!in_vectors(stored) && reads > copy_of(stored) + LAUNCH);
 }
 
-/* Each tile along one edge of a product reads all of the other edge's operand. */
-inline double reads_of(int64_t depth, int64_t own_edge, int64_t other_edge, int64_t tile) {
-    return double(depth) * double(own_edge) * double(ceil_div(other_edge, tile));
-}
-
 template <class Args, moe_tensor Args::*X>
 void pad_rows(Args &args, Padding &padding) {
     moe_tensor &x = args.*X, &w = args.w;

@@ -172,10 +172,10 @@ template <bool LEFT_ACROSS, bool RIGHT_ACROSS>
 struct FmaLoop;
 
 struct FmaLoops {
+    using Sharers = LoneBlocks;
     static constexpr int THREADS = MATRIX_THREADS, BLOCKS = fused::BLOCKS;
     static constexpr int SHARED_BYTES = fused::RING;
     static constexpr int HEIGHT = fused::HEIGHT, LONGEST_EDGE_ACROSS = TILE;
-    static constexpr bool LOOKS_AHEAD = false;
 
     static bool take(const void *, int32_t dtype) { return dtype == MOE_F32; }
     static bool can_read(const moe_tensor &left, const moe_tensor &right) {
@@ -183,7 +183,7 @@ struct FmaLoops {
     }
 
     template <bool LEFT_ACROSS, bool RIGHT_ACROSS, class Body>
-    static moe_status with_loop(int32_t, Body body) {
+    static moe_status with_loop(int32_t, int, Body body) {
         return body(Tag<FmaLoop<LEFT_ACROSS, RIGHT_ACROSS>>());
     }
 };

@@ -8,6 +8,7 @@
 #include <initializer_list>
 #include <tuple>
 
+#include "bias_gradient.cuh"
 #include "fma_loop.cuh"
 #include "row_product.cuh"
 
@@ -156,7 +157,9 @@ class FmaTiles {
         });
     }
 
-    static TileLimits of_columns(const gpu_device &device, const moe_tensor &dw, int64_t rows) {
+    static TileLimits of_columns(const gpu_device &device, const moe_matmul_wgrad_args &args) {
+        const moe_tensor dw = as_stored(args.dw);
+        const int64_t rows = row_count(args);
         const double experts = double(dw.shape[0]), tall = double(dw.shape[1]),
                      wide = double(dw.shape[2]);
         const double deepest = busiest(double(rows), experts);

@@ -94,21 +94,39 @@ int64_t rounded_up(int64_t count, int64_t unit) { return ceil_div(count, unit) *
 
 } // namespace
 
+moe_tensor Padding::allot(moe_tensor like) {
+    /* A row starts on a cache line, unless it is shorter than one. */
+    const int element = moe_dtype_bytes(like.dtype), last = like.rank - 1;
+    const int64_t row = like.shape[last] * element;
+    int64_t size = rounded_up(row, row < LINE_BYTES ? VECTOR_BYTES : LINE_BYTES);
+    for (int axis = last - 1; axis >= 0; size *= like.shape[axis--])
+        like.stride[axis] = size / element;
+    like.mem = {scratch.handle, scratch.offset + uint64_t(used)};
+    used += rounded_up(size, SCRATCH_ALIGNMENT);
+    return like;
+}
+
 void Padding::align(moe_tensor &tensor) {
     const bool transposed = tensor.rank == 3 && is_transposed(tensor);
-    const moe_tensor source = transposed ? moe_transposed(tensor) : tensor;
-    moe_tensor copy = source;
-
-    /* A row starts on a cache line, unless it is shorter than one. */
-    const int element = moe_dtype_bytes(copy.dtype), last = copy.rank - 1;
-    const int64_t row = copy.shape[last] * element;
-    int64_t size = rounded_up(row, row < LINE_BYTES ? VECTOR_BYTES : LINE_BYTES);
-    for (int axis = last - 1; axis >= 0; size *= copy.shape[axis--])
-        copy.stride[axis] = size / element;
-    copy.mem = {scratch.handle, scratch.offset + uint64_t(used)};
-    used += rounded_up(size, SCRATCH_ALIGNMENT);
+    const moe_tensor source = transposed ? moe_transposed(tensor) : tensor, copy = allot(source);
     copies[count++] = {source, copy, {}, {}};
     tensor = transposed ? moe_transposed(copy) : copy;
+}
+
+void Padding::widen_halves(moe_tensor &tensor) {
+    const bool transposed = tensor.rank == 3 && is_transposed(tensor);
+    const int element = moe_dtype_bytes(tensor.dtype), last = tensor.rank - 1;
+    moe_tensor source = transposed ? moe_transposed(tensor) : tensor;
+    const int64_t half = source.shape[last] / 2, padded = rounded_up(half, VECTOR_BYTES / element);
+    source.shape[last] = 2 * padded;
+    moe_tensor copy = allot(source);
+    tensor = transposed ? moe_transposed(copy) : copy;
+    source.shape[last] = half;
+    for (int i = 0; i < 2; i++) {
+        copies[count++] = {source, copy, {}, {}};
+        source.mem.offset += uint64_t(half * element);
+        copy.mem.offset += uint64_t(padded * element);
+    }
 }
 
 void Padding::widen(moe_tensor &tensor) {

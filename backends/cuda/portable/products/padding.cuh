@@ -7,7 +7,7 @@
 /* The copies of one call. They lie at the start of its scratch, and one launch makes them all. */
 class Padding {
   public:
-    static constexpr int MOST_COPIES = 3;
+    static constexpr int MOST_COPIES = 5;
 
     struct Copied {
         moe_tensor source, target, index, offsets;
@@ -22,7 +22,10 @@ class Padding {
     /* Likewise, but the shape then includes the zeros. */
     void widen(moe_tensor &tensor);
 
-    /* Likewise for the rows that an index picks, after which there is no index. As in a product,
+    /* Likewise, with zeros after each half of a stored row. */
+    void widen_halves(moe_tensor &tensor);
+
+    /* As widen, for the rows that an index picks, after which there is no index. As in a product,
      * the entries of unowned rows are not read. */
     void gather(moe_tensor &rows, moe_tensor &index, const moe_tensor &offsets);
 
@@ -31,6 +34,9 @@ class Padding {
     moe_status enqueue_copies(const moe_launch *launch) const;
 
   private:
+    /* Room for a tensor of this shape with aligned rows. */
+    moe_tensor allot(moe_tensor like);
+
     moe_mem scratch;
     int64_t used = 0;
     int count = 0;
@@ -44,6 +50,11 @@ inline bool repays_copy(const moe_tensor &w, const moe_tensor &x, const moe_tens
     constexpr int SMALL_WEIGHT = 1 << 20; /* its copy takes about a launch */
     const int64_t rows = (moe_present(&index) ? index : x).shape[0];
     return rows >= FEWEST_ROWS * w.shape[0] || moe_elements(&w) <= SMALL_WEIGHT;
+}
+
+/* Each tile along one edge of a product reads all of the other edge's operand. */
+inline double reads_of(int64_t depth, int64_t own_edge, int64_t other_edge, int64_t tile) {
+    return double(depth) * double(own_edge) * double(ceil_div(other_edge, tile));
 }
 
 /* A kernel that runs Kernel on the arguments as PAD leaves them. */

@@ -16,7 +16,7 @@ struct RowProduct {
     Runs runs;
     uint32_t *fault;
     int depth, cut_length, cuts;
-    int piece_length, pieces, span, band, shared_bytes;
+    int piece_length, pieces, band, shared_bytes, sharers;
     float *partials; /* [cuts, pieces, R, TILE] */
 
     DEVICE float *partial(int cut, int piece, int row) const {
@@ -43,7 +43,7 @@ struct RowOperands {
         made.runs = runs(run_length);
         made.fault = device.fault;
         made.depth = made.cut_length = int(w.shape[2]);
-        made.cuts = made.span = 1;
+        made.cuts = made.sharers = 1;
         return made;
     }
 };
@@ -54,11 +54,12 @@ struct PlainEpilogue {
     TilePieces pieces;
 
     /* The rows of w that a piece needs. */
-    DEVICE Edge weight_edge(int number) const { return Edge::of(pieces[number].columns); }
+    DEVICE Edge weight_edge(int number) const { return Edge::of(pieces[number]); }
 
+    /* Whether a plain product, and then the rest in a kernel of its own, would take less time. */
     template <class Args>
-    static bool can_write(const Args &) {
-        return true;
+    static bool is_sooner_apart(const Args &) {
+        return false;
     }
 
     template <class Args>
@@ -72,16 +73,6 @@ struct PlainEpilogue {
         return MOE_OK;
     }
 };
-
-/* Calls body(row, column) on this thread's quads of sums, which all have the same column. */
-template <int THREADS, class Body>
-DEVICE void for_each_quad(int rows, Edge edge, Body body) {
-    const int column = lane_id() * 4;
-    if (edge[column] >= 0)
-#pragma unroll 2
-        for (int row = warp_id(); row < rows; row += THREADS / WARP)
-            body(row, column);
-}
 
 template <int THREADS>
 DEVICE void add_bias(const AnyFloats &bias, Run run, Edge edge) {
@@ -99,40 +90,37 @@ DEVICE void add_bias(const AnyFloats &bias, Run run, Edge edge) {
 
 template <class Loop, class Epilogue>
 __global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
-    multiply_rows(RowProduct product, Epilogue epilogue, int spans) {
-    await_earlier_kernels();
-    unsigned number = block_number(), cut = 0;
+    multiply_rows(RowProduct product, Epilogue epilogue, Bands bands,
+                  typename Loop::Sharers sharers) {
+    unsigned number = sharers.tile(), cut = 0;
     if (product.cuts > 1)
         cut = number % product.cuts, number /= product.cuts;
-    if (number >= unsigned(product.runs.limit) * spans)
+    const Place place = bands.place_of(number);
+    await_earlier_kernels();
+    if (number >= bands.tiles())
         return;
-    const Place place = place_in_bands(number, product.runs.limit, spans, product.band);
-    const Run run = product.runs.find(place.row, product.fault);
+    Run run = product.runs.find(place.row, product.fault);
     if (run.rows.count == 0)
         return;
 
     /* Unowned rows are a product of no depth, which reads no index. */
     const bool owned = run.expert >= 0;
-    multiply_span<Loop>(
-        piece_of(product.pieces, product.span, place.column),
-        [&](int piece) {
-            return Factors{{product.x.first, owned ? product.index : nullptr, product.x.rows,
-                            product.x.columns, product.fault, Edge::of(run.rows), false},
-                           {product.w[owned ? run.expert : 0], nullptr, product.w.rows,
-                            product.w.columns, nullptr, epilogue.weight_edge(piece),
-                            product.transposed},
-                           owned ? piece_of(product.depth, product.cut_length, cut) : Range{}};
-        },
-        [&](int piece) {
-            if (product.bias.data && owned && cut == 0)
-                add_bias<Loop::THREADS>(product.bias, run, epilogue.weight_edge(piece));
-            if (product.cuts == 1)
-                return epilogue.template finish<Loop::THREADS, typename Loop::Element>(run, piece);
-            float *const to = product.partial(cut, piece, run.rows.begin);
-            for_each_quad<Loop::THREADS>(
-                run.rows.count, epilogue.weight_edge(piece), [&](int row, int column) {
-                    Quad::load(sum_at(row, column)).store(to + row * TILE + column);
-                });
+    const int piece = place.column;
+    Loop::multiply(
+        {{product.x.first, owned ? product.index : nullptr, product.x.rows, product.x.columns,
+          product.fault, Edge::of(run.rows), false, product.x.end},
+         {product.w[owned ? run.expert : 0], nullptr, product.w.rows, product.w.columns, nullptr,
+          epilogue.weight_edge(piece), product.transposed, product.w.end},
+         owned ? sharers.depth(piece_of(product.depth, product.cut_length, cut)) : Range{}});
+    run.rows = sharers.template add<Loop::THREADS>(run.rows, epilogue.weight_edge(piece));
+    if (product.bias.data && owned && cut == 0)
+        add_bias<Loop::THREADS>(product.bias, run, epilogue.weight_edge(piece));
+    if (product.cuts == 1)
+        return epilogue.template finish<Loop::THREADS, typename Loop::Element>(run, piece);
+    float *const to = product.partial(cut, piece, run.rows.begin);
+    for_each_quad<Loop::THREADS>(
+        run.rows.count, epilogue.weight_edge(piece), [&](int row, int column) {
+            Quad::load(sum_at(row, column)).store(to + row * TILE + column);
         });
 }
 
@@ -196,7 +184,7 @@ struct LargestRowTiles {
     template <class PiecesOf>
     static TileLimits of_rows(const gpu_device &device, const RowOperands &operands,
                               PiecesOf pieces_of) {
-        constexpr int64_t UNIT = 64, MOST_CUTS = 32; /* a slice of any dtype */
+        constexpr int64_t MOST_CUTS = 32;
         constexpr double LAUNCH_MICROSECONDS = 2, PARTIALS_A_MICROSECOND = 4e5;
         const int64_t rows = operands.rows(), depth = operands.w.shape[2];
         const int64_t runs = most(operands.runs(Loops::HEIGHT).likely(), 1);
@@ -207,7 +195,7 @@ struct LargestRowTiles {
         const int64_t most_cuts = least(places / (runs * pieces_of(best.width)), MOST_CUTS);
         double soonest = Loops::microseconds(rows / runs, depth);
         for (int64_t cuts = 2; cuts <= most_cuts; cuts++) {
-            const int64_t length = ceil_div(depth, cuts * UNIT) * UNIT;
+            const int64_t length = ceil_div(depth, cuts * DEPTH_UNIT) * DEPTH_UNIT;
             const double time = Loops::microseconds(rows / runs, length) + LAUNCH_MICROSECONDS +
                                 double(cuts * rows * operands.w.shape[1]) / PARTIALS_A_MICROSECOND;
             if (time < soonest)
@@ -236,14 +224,12 @@ struct RowKernel {
         /* Few tiles go by rows, so that the blocks that find no run all come last. */
         product.band = tiles <= places ? 1 : BAND;
         product.shared_bytes = limits.shared_bytes;
+        product.sharers = limits.sharers;
         if (tiles == 0)
             return product;
         if (product.runs.limit <= MOST_CUT_RUNS)
             product.cut_length = limits.depth;
         product.cuts = int(ceil_div(int64_t(product.depth), product.cut_length));
-        if (Loops::LOOKS_AHEAD)
-            product.span = ceil_div(
-                product.pieces, ceil_div(product.pieces, span_of(tiles, places, product.depth)));
         return product;
     }
 
@@ -252,24 +238,32 @@ struct RowKernel {
                                 : 0;
     }
 
-    static int64_t accepts(void *device, const moe_op *op) {
-        const auto &args = args_of<Args>(op);
+    static bool can_take(const void *device, const Args &args) {
         const RowOperands operands = Epilogue::operands_of(args);
-        if (!Loops::take(device, operands.x.dtype) ||
-            !Loops::can_read(operands.x, as_stored(operands.w)) || !Epilogue::can_write(args))
-            return MOE_DECLINE;
+        return Loops::take(device, operands.x.dtype) &&
+               Loops::can_read(operands.x, as_stored(operands.w));
+    }
+
+    static int64_t scratch_bytes(const void *device, const Args &args) {
         const RowProduct product = divide(device_of(device), args);
         const Epilogue epilogue(args, product.piece_length, nullptr);
         return product.runs.table_bytes() +
                (partial_floats(product) + epilogue.scratch_floats(args)) * int64_t(sizeof(float));
     }
 
+    static int64_t accepts(void *device, const moe_op *op) {
+        const auto &args = args_of<Args>(op);
+        return can_take(device, args) && !Epilogue::is_sooner_apart(args)
+                   ? scratch_bytes(device, args)
+                   : MOE_DECLINE;
+    }
+
     static moe_status run(const moe_launch *launch, const moe_op *op) {
         const auto &args = args_of<Args>(op);
         RowProduct product = divide(device_of(launch), args);
-        const int spans = ceil_div(product.pieces, product.span);
-        const int64_t blocks = int64_t(product.runs.limit) * spans * product.cuts;
-        if (const moe_status status = product.runs.prepare(launch, blocks))
+        const int64_t tiles = int64_t(product.runs.limit) * product.pieces * product.cuts;
+        const typename Loops::Sharers sharers(product.sharers);
+        if (const moe_status status = product.runs.prepare(launch, sharers.blocks(tiles)))
             return status;
         product.partials = product.runs.after_tables(launch);
         const Epilogue epilogue(args, product.piece_length,
@@ -278,8 +272,9 @@ struct RowKernel {
         const auto multiply = [&](auto tag) {
             using Loop = typename decltype(tag)::type;
             const moe_status status =
-                enqueue(launch, multiply_rows<Loop, Epilogue>, grid_of(blocks), Loop::THREADS,
-                        product.shared_bytes, product, epilogue, spans);
+                enqueue(launch, multiply_rows<Loop, Epilogue>, sharers.grid(tiles), Loop::THREADS,
+                        product.shared_bytes, product, epilogue,
+                        Bands(product.runs.limit, product.pieces, product.band), sharers);
             if (status != MOE_OK || product.cuts == 1)
                 return status;
             return enqueue(launch, finish_cuts<typename Loop::Element, Epilogue>,
@@ -287,9 +282,10 @@ struct RowKernel {
                            CUT_ROWS * TILE * sizeof(float), product, epilogue);
         };
         const int32_t dtype = product.x.first.dtype;
-        const moe_status status = product.transposed
-                                      ? Loops::template with_loop<false, true>(dtype, multiply)
-                                      : Loops::template with_loop<false, false>(dtype, multiply);
+        const moe_status status =
+            product.transposed
+                ? Loops::template with_loop<false, true>(dtype, product.runs.length, multiply)
+                : Loops::template with_loop<false, false>(dtype, product.runs.length, multiply);
         return status != MOE_OK ? status : epilogue.conclude(launch, args);
     }
 

@@ -25,6 +25,12 @@ struct Run {
     Range rows; /* none, past the last run */
 };
 
+/* From lane 0, the compiler knows that it is the same for all. */
+DEVICE Run as_lane_has(Run run, int lane) {
+    return {shuffle(run.expert, lane),
+            {shuffle(run.rows.begin, lane), shuffle(run.rows.count, lane)}};
+}
+
 /* `join` over the values of the earlier lanes, and over those of all. Zero changes nothing. */
 template <class Join>
 DEVICE Scan<int> join_lanes(int value, Join join) {
@@ -75,8 +81,8 @@ struct Runs {
         const int last = least(offsets[experts], rows);
         int later = end_of(member), row = 0, run = 0;
 #pragma unroll 1
-        for (int group = member; group - member < experts + 2; group += size) {
-            const int stated = later;
+        for (int first = 0; first < experts + 2; first += size) {
+            const int group = first + member, stated = later;
             later = end_of(group + size);
             const int end = most(row, group <= experts ? least(stated, last) : rows);
             const Scan<int> ends = join_members(end, [](int a, int b) { return most(a, b); });
@@ -91,10 +97,16 @@ struct Runs {
         }
     }
 
+    template <class Visit>
+    DEVICE void walk_by_warp(uint32_t *fault, Visit visit) const {
+        const auto join = [](int value, auto pair) { return join_lanes(value, pair); };
+        walk(lane_id(), WARP, join, fault, visit);
+    }
+
     /* Like [], with or without tables. */
     DEVICE Run find(int run, uint32_t *fault) const {
         if (!grouped || first_row)
-            return (*this)[run];
+            return as_lane_has((*this)[run], 0);
         return search(fault, [&](int group, Range own, Range runs, Run &found) {
             if (unsigned(run - runs.begin) < unsigned(runs.count))
                 found = {expert_of(group), piece(own, run - runs.begin)};
@@ -138,18 +150,16 @@ struct Runs {
     template <class Visit>
     DEVICE Run search(uint32_t *fault, Visit visit) const {
         Run found = {};
-        walk(
-            lane_id(), WARP, [](int value, auto join) { return join_lanes(value, join); }, fault,
-            [&](int group, Range own, Range runs) { visit(group, own, runs, found); });
+        walk_by_warp(fault,
+                     [&](int group, Range own, Range runs) { visit(group, own, runs, found); });
         const int finder = __popc(warp_ballot(found.rows.count > 0) - 1) % WARP;
-        return {shuffle(found.expert, finder),
-                {shuffle(found.rows.begin, finder), shuffle(found.rows.count, finder)}};
+        return as_lane_has(as_lane_has(found, finder), 0);
     }
 
     template <bool RUNS>
     DEVICE Range find_range(int expert, uint32_t *fault) const {
         if (first_row)
-            return entry(RUNS ? first_run : first_row, expert + 1);
+            return as_lane_has({0, entry(RUNS ? first_run : first_row, expert + 1)}, 0).rows;
         const auto is_wanted = [&](int group, Range own, Range runs, Run &found) {
             if (group == expert + 1)
                 found.rows = RUNS ? runs : own;

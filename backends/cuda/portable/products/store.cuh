@@ -3,7 +3,7 @@
 #define MOE_PORTABLE_PRODUCTS_STORE_CUH
 
 #include "row_product.cuh"
-#include "write_rows.cuh"
+#include "write_sums.cuh"
 
 struct Store : PlainEpilogue {
     using Args = moe_matmul_args;
@@ -15,13 +15,11 @@ struct Store : PlainEpilogue {
     }
 
     Store(const Args &args, int longest_edge, float *)
-        : PlainEpilogue{{int(args.out.shape[1]), longest_edge,
-                         overlap_for(args.out, args.w.shape[2])}},
-          out(floats_of(args.out)) {}
+        : PlainEpilogue{{int(args.out.shape[1]), longest_edge}}, out(floats_of(args.out)) {}
 
     template <int THREADS, class T>
     DEVICE void finish(Run run, int number) const {
-        write_sums_as<THREADS, T>(out, run.rows, pieces[number], false);
+        write_sums_as<THREADS, T>(out, run.rows, pieces[number]);
     }
 };
 

@@ -152,7 +152,7 @@ struct TensorLoops : FedLoops<RightLoader> {
     static double microseconds(int64_t, int64_t depth) { return double(depth) / 150; }
 
     template <bool LEFT_ACROSS, bool RIGHT_ACROSS, class Body>
-    static moe_status with_loop(int32_t dtype, Body body) {
+    static moe_status with_loop(int32_t dtype, int, Body body) {
         return dtype == MOE_BF16
                    ? body(Tag<TensorLoop<bf16, LEFT_ACROSS, RIGHT_ACROSS, RightLoader>>())
                    : body(Tag<TensorLoop<f16, LEFT_ACROSS, RIGHT_ACROSS, RightLoader>>());

@@ -7,16 +7,19 @@
  * A kernel is made from a family of loops, which has one for each dtype and layout:
  *
  *     THREADS, BLOCKS, SHARED_BYTES     of a block, and the blocks on a processor
- *     HEIGHT, LONGEST_EDGE_ACROSS       a tile's rows, and its columns if those are contiguous
- *     LOOKS_AHEAD                       whether a loop has request(Factors), to start a tile early
+ *     Sharers                           LoneBlocks, or the like
  *     take(device, dtype)
  *     can_read(left, right)             given with contiguous rows
- *     microseconds(height, depth)       roughly what a tile takes with a processor to itself,
- *                                       unless the kernel is given its own choice of tiles
- *     with_loop<LEFT_ACROSS, RIGHT_ACROSS>(dtype, body)    calls body(Tag<Loop>()) */
+ *     with_loop<LEFT_ACROSS, RIGHT_ACROSS>(dtype, height, body)    calls body(Tag<Loop>())
+ *
+ * and, unless the kernel is given its own choice of tiles:
+ *
+ *     HEIGHT, LONGEST_EDGE_ACROSS       a tile's rows, and its columns if those are contiguous
+ *     microseconds(height, depth)       roughly what a tile takes with a processor to itself */
 #ifndef MOE_PORTABLE_PRODUCTS_TILE_CUH
 #define MOE_PORTABLE_PRODUCTS_TILE_CUH
 
+#include "../divisor.cuh"
 #include "runs.cuh"
 
 constexpr int TILE = 128, HALF_TILE = TILE / 2;
@@ -35,7 +38,8 @@ struct Matrices {
     AnyFloats first;
     int64_t expert_bytes;
     int rows, columns;
-    bool vectors; /* in_vectors */
+    bool vectors;    /* in_vectors */
+    const char *end; /* of the last row of all */
 
     DEVICE AnyFloats operator[](int expert) const {
         return {static_cast<char *>(first.data) + expert * expert_bytes, first.stride, first.dtype};
@@ -43,12 +47,16 @@ struct Matrices {
 };
 
 inline Matrices matrices_of(const moe_tensor &tensor) {
-    const int row_axis = tensor.rank == 3;
+    const int row_axis = tensor.rank == 3, element = moe_dtype_bytes(tensor.dtype);
+    int64_t extent = 1;
+    for (int axis = 0; axis < tensor.rank; axis++)
+        extent += (tensor.shape[axis] - 1) * tensor.stride[axis];
     return {{data_of(tensor), tensor.stride[row_axis], tensor.dtype},
-            row_axis * tensor.stride[0] * moe_dtype_bytes(tensor.dtype),
+            row_axis * tensor.stride[0] * element,
             int(tensor.shape[row_axis]),
             int(tensor.shape[row_axis + 1]),
-            in_vectors(tensor)};
+            in_vectors(tensor),
+            data_of<char>(tensor) + (moe_elements(&tensor) ? extent * element : 0)};
 }
 
 /* The positions along one edge of a tile. Its halves need not be neighbours in the matrix, so that
@@ -80,6 +88,7 @@ struct Operand {
     uint32_t *fault;
     Edge edge;
     bool across;
+    const char *end; /* Matrices::end */
 
     /* A row's entry in the index, unchecked. Row -1 has the entry -1. */
     DEVICE int look_up(int row) const { return index && row >= 0 ? index[row] : row; }
@@ -97,7 +106,11 @@ struct Factors {
 struct TileLimits {
     int height, width, depth;
     int shared_bytes; /* of its block */
+    int sharers = 1;  /* the blocks that divide that depth */
 };
+
+/* Depths are cut in multiples of this: a slice of any loop. */
+constexpr int DEPTH_UNIT = 64;
 
 struct Place {
     int row, column; /* in tiles */
@@ -106,84 +119,56 @@ struct Place {
 constexpr int BAND = 8;
 
 /* Blocks walk down bands of a few tiles, so that those at work together share both operands in the
- * cache. `number` is less than rows * columns. */
-DEVICE Place place_in_bands(unsigned number, int rows, int columns, int band = BAND) {
-    const int top = int(number / (band * columns)) * band, inside = int(number % (band * columns));
-    const int height = least(rows - top, band);
-    return {top + inside % height, inside / height};
-}
+ * cache. */
+class Bands {
+    int rows, columns, band;
+    Divisor band_tiles, height, last_height;
+
+  public:
+    Bands(int rows, int columns, int band = BAND)
+        : rows(rows), columns(columns), band(band), band_tiles(int64_t(band) * columns),
+          height(band), last_height(rows % band) {}
+
+    __host__ __device__ unsigned tiles() const { return unsigned(rows) * columns; }
+
+    DEVICE Place place_of(unsigned number) const {
+        const unsigned top = band_tiles.quotient(number) * band, inside = number - top * columns;
+        const bool whole = top + band <= unsigned(rows);
+        const unsigned column = whole ? height.quotient(inside) : last_height.quotient(inside);
+        return {int(top + inside - column * (whole ? band : last_height.value)), int(column)};
+    }
+};
+
+/* How a family's blocks share tiles: here, not at all. */
+struct LoneBlocks {
+    explicit LoneBlocks(int) {}
+
+    __host__ __device__ int64_t blocks(int64_t tiles) const { return tiles; }
+    Grid grid(int64_t tiles) const { return grid_of(tiles); }
+    DEVICE unsigned tile() const { return block_number(); }
+
+    /* This block's part. */
+    DEVICE Range depth(Range whole) const { return whole; }
+
+    /* Returns the rows that this block finishes, and leaves their sums as the tile's first. */
+    template <int THREADS>
+    DEVICE Range add(Range rows, Edge) const {
+        return rows;
+    }
+};
 
 /* The `number`th piece of `length` in 0..total. */
 DEVICE Range piece_of(int total, int length, int number) {
     return {number * length, least(length, total - number * length)};
 }
 
-/* Memory is written in sectors of this many bytes. Writing a part of one costs L2 as much as
- * writing four whole ones. */
-constexpr int SECTOR_BYTES = 32;
-
-/* The columns of one tile. Its first `own` are not the next tile's too. */
-struct TilePiece {
-    Range columns;
-    int own;
-    bool follows; /* whether its first columns are also the tile's before */
-};
-
-/* Cuts a width into tiles. Where rows start anywhere, tiles overlap by a sector, so that each row
- * can pass from one to the next between two sectors. */
+/* Cuts a width into tiles. */
 struct TilePieces {
-    int width, length, overlap;
+    int width, length;
 
-    __host__ __device__ int count() const {
-        return int(ceil_div(unsigned(most(width - overlap, 1)), unsigned(length - overlap)));
-    }
-
-    DEVICE TilePiece operator[](int number) const {
-        const int begin = number * (length - overlap), rest = width - begin;
-        return {{begin, least(rest, length)},
-                rest > length ? length - overlap : rest,
-                overlap > 0 && number > 0};
-    }
+    int count() const { return int(ceil_div(unsigned(most(width, 1)), unsigned(length))); }
+    DEVICE Range operator[](int number) const { return piece_of(width, length, number); }
 };
-
-/* The overlap that an output wants. Under a long product, its stores have time to spare. */
-inline int overlap_for(const moe_tensor &output, int64_t depth) {
-    constexpr int LONG_DEPTH_BYTES = 768;
-    const int element = moe_dtype_bytes(output.dtype);
-    return output.dtype == MOE_F32 || rows_aligned(output, VECTOR_BYTES) ||
-                   depth * element >= LONG_DEPTH_BYTES
-               ? 0
-               : SECTOR_BYTES / element;
-}
-
-/* How many tiles a block takes in turn, if its loop loads the next under an epilogue. Enough blocks
- * remain to end evenly. */
-inline int span_of(int64_t tiles, int64_t places, int64_t depth) {
-    constexpr int64_t MOST = 8, LONG_DEPTH = 512, ROUNDS = 4;
-    return depth >= LONG_DEPTH ? 1 : int(most<int64_t>(least(tiles / (ROUNDS * places), MOST), 1));
-}
-
-/* For each tile of a span: multiplies describe(its number), and calls finish(its number). */
-template <class Loop, class Describe, class Finish>
-DEVICE void multiply_span(Range span, Describe describe, Finish finish) {
-    if constexpr (Loop::LOOKS_AHEAD) {
-        Loop loop;
-#pragma unroll 1
-        for (int number = span.begin - 1, last = number + span.count; number <= last; number++) {
-            if (number >= span.begin)
-                loop.multiply(describe(number));
-            if (number < last)
-                loop.request(describe(number + 1));
-            if (number >= span.begin) {
-                finish(number);
-                __syncthreads();
-            }
-        }
-    } else {
-        Loop::multiply(describe(span.begin));
-        finish(span.begin);
-    }
-}
 
 /* ---- The sums ---- */
 
@@ -220,37 +205,61 @@ DEVICE float *sum_at(int row, int column) {
 /* The sums that lie together. */
 using Quad = Vector<float, 4>;
 
-/* N sums of a row from `column` on, which is a multiple of four if `aligned`. */
+/* Calls body(row, column) on this thread's quads of sums, which all have the same column. */
+template <int THREADS, class Body>
+DEVICE void for_each_quad(int rows, Edge edge, Body body) {
+    const int column = lane_id() * 4;
+    if (edge[column] >= 0)
+#pragma unroll 2
+        for (int row = warp_id(); row < rows; row += THREADS / WARP)
+            body(row, column);
+}
+
+/* One sum, or N from a multiple of four on, in a row and in those a multiple of four below it. */
 template <int N>
-DEVICE void read_sums(int row, int column, bool aligned, float (&sums)[N]) {
-    if constexpr (N % 4 != 0) {
-#pragma unroll
-        for (int i = 0; i < N; i++)
-            sums[i] = *sum_at(row, column + i);
-    } else {
-        float found[N + 4];
-        const auto read = [&](int i, int from) {
-            const Quad quad = Quad::load(sum_at(row, from));
-#pragma unroll
-            for (int j = 0; j < 4; j++)
-                found[i + j] = quad[j];
-        };
+class SumsColumn {
+    uint32_t offsets[ceil_div(N, 4)];
+
+  public:
+    SumsColumn() = default;
+
+    DEVICE SumsColumn(int top, int column) {
 #pragma unroll
         for (int i = 0; i < N; i += 4)
-            read(i, (column & -4) + i);
-        if (!aligned) {
-            read(N, (column + N - 1) & -4);
-#pragma unroll
-            for (int i = 0; i <= N; i++)
-                found[i] = column & 2 ? +found[i + 2] : +found[i];
-#pragma unroll
-            for (int i = 0; i < N; i++)
-                found[i] = column & 1 ? +found[i + 1] : +found[i];
-        }
-#pragma unroll
-        for (int i = 0; i < N; i++)
-            sums[i] = found[i];
+            offsets[i / 4] = sum_offset(top, column + i);
     }
-}
+
+    DEVICE void read(int down, float *sums) const {
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            const float *from = reinterpret_cast<const float *>(dynamic_shared() + offsets[i / 4] +
+                                                                down * TILE * sizeof(float));
+            sums[i] = N == 1 ? *from : Quad::load(from)[i % 4];
+        }
+    }
+};
+
+DEVICE int bits_of(int number) { return 32 - __clz(number); }
+
+/* How an epilogue's threads share a tile: a row takes a power of two of a warp's lanes. */
+struct RowLanes {
+    int shift, own, top;
+
+    DEVICE explicit RowLanes(int fewest)
+        : shift(bits_of(fewest - 1)), own(int(threadIdx.x) & ((1 << shift) - 1)),
+          top(int(threadIdx.x) >> shift) {}
+
+    /* From one of a thread's rows to the next. It is a multiple of four. */
+    template <int THREADS>
+    DEVICE int step() const {
+        return THREADS >> shift;
+    }
+
+    /* How many of these rows are this thread's. */
+    template <int THREADS>
+    DEVICE int turns(int rows) const {
+        return ((rows - top + step<THREADS>() - 1) << shift) / THREADS;
+    }
+};
 
 #endif

@@ -1,0 +1,84 @@
+/* About how long the GEMM would take, with any copies and kernels that it needs beside it. */
+#ifndef MOE_SM90_GEMM_TIME_CUH
+#define MOE_SM90_GEMM_TIME_CUH
+
+#include "weight_gradient.cuh"
+#include "workload.cuh"
+
+/* The size of C along m and n, in one matrix, and how many matrices there are. */
+struct GemmCut {
+    int64_t m_width, n_width;
+    double matrices, mean_depth, longest_depth;
+    bool adds_runs;
+};
+
+/* `out` has the results, with contiguous rows. */
+inline double gemm_microseconds(const void *device, const Workload &work, const GemmCut &cut,
+                                const moe_tensor &out) {
+    /* The launches; a tile; a step, and each box of it. */
+    constexpr double LAUNCHES = 6, START = 0.53, STEP = 0.27, STEP_BOX = 0.07;
+    /* A box's way out, and how much longer it takes in these cases. */
+    constexpr double RESULT = 0.27, OFF_SECTORS = 2, IN_F32 = 3, IN_ODD_F32 = 5;
+    constexpr double ACTIVATED = 2.3, DIFFERENTIATED = 5;
+    /* Of an element of dh, in a kernel of its own. */
+    constexpr double APART = 5.5e-6;
+
+    const double m_tiles =
+        work.gradient ? double(ceil_div(cut.m_width, TILE_M)) : work.runs(TILE_M);
+    const double height = double(cut.m_width) / m_tiles;
+    Product product = {};
+    product.n_width = int(cut.n_width);
+    cut_n(product, int64_t(m_tiles * cut.matrices), clusters_of(device));
+    const bool solo = height <= (work.gradient ? 1 : TEAMS) * BOX;
+    const double tiles =
+        m_tiles * cut.matrices * (solo ? ceil_div(product.n_tiles, 2) : product.n_tiles);
+    const double share = height > TEAMS * BOX ? 1 : 0.6;
+    const double boxes = share * double(ceil_div(cut.n_width, BOX)) / product.n_tiles;
+
+    const bool differentiates = work.finish == Finish::DIFFERENTIATE;
+    const bool apart = differentiates && !chunked(out);
+    double result = RESULT * (rows_aligned(out, 2 * VECTOR_BYTES) ? 1 : OFF_SECTORS);
+    if (cut.adds_runs || out.dtype == MOE_F32)
+        result = RESULT * (out.shape[out.rank - 1] % QUAD == 0 ? IN_F32 : IN_ODD_F32);
+    result *= differentiates && !apart          ? DIFFERENTIATED * TILE_BOXES * share
+              : work.finish == Finish::ACTIVATE ? ACTIVATED * boxes
+                                                : boxes;
+    const auto multiplying = [&](double depth) {
+        return START + ceil(depth / BOX) * (STEP + STEP_BOX * boxes);
+    };
+    const double busy =
+        most(ceil(tiles / clusters_of(device)) * hypot(multiplying(cut.mean_depth), result),
+             multiplying(cut.longest_depth));
+    const auto unaligned = [](Workload::Factor factor) {
+        return factor.aligned ? 0 : factor.elements;
+    };
+    return LAUNCHES + hypot(busy, work.streaming()) + result + work.adding_dscale() +
+           Workload::copying(unaligned(work.left) + unaligned(work.right)) +
+           (cut.adds_runs ? Workload::adding(cut.matrices * double(cut.m_width * cut.n_width))
+                          : 0) +
+           (apart ? APART * work.sums() : 0);
+}
+
+inline double gemm_microseconds(const void *device, const Workload &work,
+                                const RowOperands &operands, const moe_tensor &out) {
+    const int runs = row_runs(device, operands.index, operands.offsets, operands.w, out);
+    const double depth = double(work.depth) / runs;
+    return gemm_microseconds(device, work,
+                             {work.rows, work.width, double(runs), depth, depth, runs > 1}, out);
+}
+
+inline double gemm_microseconds(const void *device, const Workload &work,
+                                const moe_matmul_wgrad_args &args) {
+    const WeightGradient gradient = WeightGradient::of(args);
+    const Runs runs = gradient.runs(device, args.offsets);
+    const bool cuts = runs.limit > 1;
+    const double matrices = double(cuts ? runs.likely() : work.experts);
+    const double depth = double(work.rows) / matrices;
+    const double longest =
+        !runs.grouped && cuts ? depth : least(work.busiest(), cuts ? runs.length : INFINITY);
+    return gemm_microseconds(
+        device, work, {gradient.c.shape[1], gradient.c.shape[2], matrices, depth, longest, cuts},
+        as_stored(args.dw));
+}
+
+#endif
