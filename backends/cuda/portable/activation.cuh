@@ -23,8 +23,8 @@ struct Point {
 template <bool FAST>
 DEVICE Point gated_by_sigmoid(float g, float z, float dz) {
     if constexpr (FAST) {
-        const float t = fast_tanh(z), half = 0.5f * g;
-        return {fmaf(half, t, half), fmaf(half * dz, fmaf(-t, t, 1.0f), fmaf(0.5f, t, 0.5f))};
+        const float t = fast_tanh(z), half = 0.5f * g, value = fmaf(half, t, half);
+        return {value, fmaf(value, fmaf(-dz, t, dz), fmaf(0.5f, t, 0.5f))};
     } else {
         const float tail = expf(-2.0f * fabsf(z)), large = __fdividef(1.0f, 1.0f + tail);
         const float small = tail * large, sigmoid = z >= 0.0f ? large : small;

@@ -122,30 +122,34 @@ struct Activator {
         return interleaved() ? make_int2(2 * column, CHUNK) : make_int2(column, product.width);
     }
 
-    /* A warp takes 16 rows, four at a time, while the next four rows of h load. There is one warp
-     * to a scheduler and nothing hides its stalls, so the loop has no branch and little addressing.
-     */
+    /* A warp takes 16 rows, in turns of one, or of more if they are short. It works on four turns
+     * while the next four of h load. There is one warp to a scheduler and nothing hides its stalls,
+     * so the loop has no branch and little addressing. */
     template <bool INTERLEAVED, class Function>
     DEVICE void deactivate(const Tile &tile, Part part, int team,
                            const Function &activation) const {
         constexpr int WARP_ROWS = BOX / EPILOGUE_WARPS, BATCH = 4;
-        const int lane = lane_id(), top = warp * WARP_ROWS;
-        const int rows = least(part.count - top, WARP_ROWS), first_row = part.first + top;
-        const int column = product.column(tile, 0) + lane * CHUNK;
-        const bool inside = lane < tile.boxes * BOX_CHUNKS && column < product.width;
+        const int row_shift = line_shift(tile.boxes * BOX), row_lanes = 1 << row_shift;
+        const int shift = 5 - row_shift; /* from turns to rows */
+        const int lane = lane_id(), chunk = lane & (row_lanes - 1), top = warp * WARP_ROWS;
+        const int rows = least(part.count - top, WARP_ROWS), own = lane >> row_shift;
+        const int first_row = part.first + top, turns = (rows - own + (1 << shift) - 1) >> shift;
+        const int column = product.column(tile, 0) + chunk * CHUNK;
+        const bool inside = chunk < tile.boxes * BOX_CHUNKS && column < product.width;
         const int2 place = place_in_h(column);
         const float scales = product.scale && lane < rows ? product.scale[first_row + lane] : 1.0f;
 
-        const int first_rows = inside ? rows : 0, second_rows = gated() ? first_rows : 0;
-        const int a_rows = product.a.data ? first_rows : 0;
-        const uint16_t *h_row = product.h[first_row] + place.x;
-        uint16_t *dh_row = product.dh[first_row] + place.x, *a_row = product.a[first_row] + column;
+        const int first_turns = inside ? turns : 0, second_turns = gated() ? first_turns : 0;
+        const int a_turns = product.a.data ? first_turns : 0;
+        const uint16_t *h_row = product.h[first_row + own] + place.x;
+        uint16_t *dh_row = product.dh[first_row + own] + place.x;
+        uint16_t *a_row = product.a[first_row + own] + column;
         Chunks next[BATCH];
         const auto fetch = [&](int base) {
 #pragma unroll
-            for (int i = 0; i < BATCH; i++, h_row += product.h.stride) {
-                load_if(base + i < first_rows, next[i].first, h_row);
-                load_if(base + i < second_rows, next[i].second,
+            for (int i = 0; i < BATCH; i++, h_row += product.h.stride << shift) {
+                load_if(base + i < first_turns, next[i].first, h_row);
+                load_if(base + i < second_turns, next[i].second,
                         h_row + (INTERLEAVED ? CHUNK : place.y));
             }
         };
@@ -154,7 +158,7 @@ struct Activator {
             chunks = {ones(), ones()};
         fetch(0);
 #pragma unroll 1
-        for (int base = 0; base < rows; base += BATCH) {
+        for (int base = 0; base << shift < rows; base += BATCH) {
             Chunks h[BATCH];
 #pragma unroll
             for (int i = 0; i < BATCH; i++)
@@ -163,9 +167,9 @@ struct Activator {
             float dots[BATCH];
 #pragma unroll
             for (int i = 0; i < BATCH;
-                 i++, dh_row += product.dh.stride, a_row += product.a.stride) {
-                const int row = base + i;
-                const Chunk da = {staged(team, top + row, lane)};
+                 i++, dh_row += product.dh.stride << shift, a_row += product.a.stride << shift) {
+                const int turn = base + i, row = (turn << shift) + own;
+                const Chunk da = {staged(team, top + row, chunk)};
                 const float scale = shuffle(scales, row);
                 float dh[2][CHUNK], a[CHUNK], dot = 0;
 #pragma unroll
@@ -179,26 +183,31 @@ struct Activator {
                     dh[u / CHUNK][u % CHUNK] = at.du;
                 }
                 dots[i] = inside ? dot : 0.0f;
-                store_if(row < first_rows, dh_row, Chunk::of(dh[0]).words);
-                store_if(row < second_rows, dh_row + (INTERLEAVED ? CHUNK : place.y),
+                store_if(turn < first_turns, dh_row, Chunk::of(dh[0]).words);
+                store_if(turn < second_turns, dh_row + (INTERLEAVED ? CHUNK : place.y),
                          Chunk::of(dh[1]).words);
-                store_if(row < a_rows, a_row, Chunk::of(a).words);
+                store_if(turn < a_turns, a_row, Chunk::of(a).words);
             }
-            const float dot = sums_of_four(dots);
-            const int row = base + lane / 8;
-            if (product.dscale_parts && lane % 8 == 0 && row < rows)
-                product.dscale_parts[int64_t(tile.n) * product.rows + first_row + row] = dot;
+            const float dot = sums_of_four(dots, row_lanes);
+            if (product.dscale_parts && chunk < BATCH && base + chunk < turns)
+                product.dscale_parts[int64_t(tile.n) * product.rows + first_row +
+                                     ((base + chunk) << shift) + own] = dot;
         }
     }
 
-    /* Lanes 8i to 8i + 7 get the warp's sum of values[i], in six shuffles for all four. */
-    DEVICE static float sums_of_four(const float (&values)[4]) {
+    /* Lane i of each group of `lanes` gets its sum of values[i], in six shuffles for all four. */
+    DEVICE static float sums_of_four(const float (&values)[4], int lanes) {
         const auto trade = [](float low, float high, int bit) {
             const bool upper = lane_id() & bit;
             return (upper ? high : low) + shuffle_xor(upper ? low : high, bit);
         };
-        return warp_sum(trade(trade(values[0], values[2], 16), trade(values[1], values[3], 16), 8),
-                        8);
+        float sum = trade(trade(values[0], values[2], 2), trade(values[1], values[3], 2), 1);
+#pragma unroll
+        for (int bit = 4; bit < WARP; bit *= 2) {
+            const float other = shuffle_xor(sum, bit);
+            sum += bit < lanes ? other : 0.0f;
+        }
+        return sum;
     }
 };
 
