@@ -226,19 +226,52 @@ START_TEST(bad_offsets_and_indices_are_reported) {
 }
 END_TEST
 
-START_TEST(f32_keeps_all_its_bits) {
-    const form shape = {MOE_F32, forms[_i].width};
-    const moe_tensor identity = FILL(rows_of(shape, shape.width), 0);
-    for (int64_t i = 0; i < shape.width; i++)
-        set(identity, i * shape.width + i, 1);
-    const moe_tensor x = FILL(rows_of(shape, shape.width), 1 + 0x1p-12);
-    moe_matmul_args forward = {OP(MATMUL), .x = x, .w = identity, .out = like(x, MOE_F32)};
-    while (next_kernel(&forward.op, MOE_OK))
-        EXPECT(forward.out, 1 + 0x1p-12);
+/* Factors whose product f32 holds exactly. */
+static const double exact_pairs[][2] = {{0x1.fffffep0, 1},
+                                        {-0x1.55aa56p3, 0.5},
+                                        {0x1.ffep0, 0x1.556p0},
+                                        {0x1.5557p0, 0x1.fcp0},
+                                        {0x1.fffffep127, 0.5},
+                                        {0x1.5aa556p-100, 4},
+                                        {INFINITY, 1},
+                                        {INFINITY, -0x1.01fffep0},
+                                        {INFINITY, 0},
+                                        {INFINITY, -INFINITY},
+                                        {NAN, 1}};
 
-    moe_matmul_wgrad_args back = {OP(MATMUL_WGRAD), .g = identity, .x = x, .dw = like(x, MOE_F32)};
+/* The outer product of (a, 1) and (b, 1), amid zeros. */
+START_TEST(f32_keeps_all_its_bits_and_its_infinities) {
+    enum { DEPTH = 40, STEP = 35 };
+    const double a = exact_pairs[_i / 2][_i % 2];
+    const double b = exact_pairs[_i / 2][1 - _i % 2];
+    moe_matmul_args forward = {OP(MATMUL), .x = FILL(matrix(MOE_F32, 2, DEPTH), 0),
+                               .w = FILL(matrix(MOE_F32, 2, DEPTH), 0),
+                               .out = matrix(MOE_F32, 2, 2)};
+    moe_matmul_wgrad_args back = {OP(MATMUL_WGRAD), .g = FILL(matrix(MOE_F32, DEPTH, 2), 0),
+                                  .x = FILL(matrix(MOE_F32, DEPTH, 2), 0),
+                                  .dw = matrix(MOE_F32, 2, 2)};
+    for (int64_t i = 0; i < 2; i++) {
+        set(forward.x, i * DEPTH + STEP, i ? 1 : a);
+        set(forward.w, i * DEPTH + STEP, i ? 1 : b);
+        set(slice(back.g, STEP, 1), i, i ? 1 : a);
+        set(slice(back.x, STEP, 1), i, i ? 1 : b);
+    }
+    while (next_kernel(&forward.op, MOE_OK))
+        EXPECT(forward.out, a * b, a, b, 1);
     while (next_kernel(&back.op, MOE_OK))
-        EXPECT(back.dw, 1 + 0x1p-12);
+        EXPECT(back.dw, a * b, a, b, 1);
+}
+END_TEST
+
+/* The far term is 3/4 of the last place of the sum. A tensor core would drop it. */
+START_TEST(f32_sums_round_to_nearest) {
+    enum { DEPTH = 64 };
+    moe_matmul_args args = {OP(MATMUL), .x = FILL(matrix(MOE_F32, 1, DEPTH), 0),
+                            .w = FILL(matrix(MOE_F32, 2, DEPTH), 1), .out = matrix(MOE_F32, 1, 2)};
+    set(args.x, 0, 1);
+    set(args.x, DEPTH - 1, 0x3p-25);
+    while (next_kernel(&args.op, MOE_OK))
+        EXPECT(args.out, 1 + 0x1p-23);
 }
 END_TEST
 
@@ -314,7 +347,8 @@ Suite *products_suite(void) {
     add_loop(suite, an_empty_expert_keeps_its_bits_when_accumulating, COUNT(forms));
     add_loop(suite, no_rows_give_zero_gradients, COUNT(forms));
     add_loop(suite, bad_offsets_and_indices_are_reported, COUNT(bad_rows) * COUNT(forms));
-    add_loop(suite, f32_keeps_all_its_bits, COUNT(forms));
+    add_loop(suite, f32_keeps_all_its_bits_and_its_infinities, 2 * COUNT(exact_pairs));
+    add_test(suite, f32_sums_round_to_nearest);
     add_loop(suite, long_16_bit_sums_round_once, 2);
     add_loop(suite, rows_and_experts_may_be_one_expanded, 2 * COUNT(forms));
     add_tagged_test(suite, a_deep_product_may_have_the_most_experts, 1, "long");

@@ -128,6 +128,9 @@ const family small_families[] = {
     {4, "{act_grad|combine_wgrad} dtype={bf16|f32} T=2 K=1 {H=4099 I=4099|H=4104 I=4104}"},
     {6, WGRAD FLOATS " +dbias H=9 I=5 K=1 {T=4500 -offsets|counts=700,0,300|T=90 E=200}"},
     {2, "{matmul +index|matmul_wgrad +x_index +g_index} dtype=f32 T=400 K=8 E=8 H=131 I=395"},
+    /* Tiles of two warpgroups, and a few long experts whose rows are cut. */
+    {2, "matmul_wgrad" HALVES " {+|-}x_index T=250 K=1 E=140 H=131 I=72"},
+    {2, WGRAD HALVES " H=8 I={8|24} K=1 counts={8000,300|0,8200}"},
     {12, "router" FLOATS INTS " T={1|9|40} H={5|64|72}" FEW_EXPERTS SCORES
          " {|+router_bias|+bias|-x -router|L=2}"},
     {8, "router_grad" FLOATS INTS " T={1|9|40} H={5|64|72}" FEW_EXPERTS SCORES SUMS
@@ -231,6 +234,12 @@ const family large_families[] = {
     {8, PRODUCT HALVES " T=900 K=1 E=600 {H=24 I=600|H=9 I=531} {|values=nan}"},
     {2, "matmul" LAYOUTS " T=900 K=1 E=600 I=600 H={67|136}"},
     {8, PRODUCT FLOATS " T=50 E=1100 H={8|13} I=8 {|bad=offsets}"},
+    /* Tall tiles that a cluster shares or not; unaligned operands that tiles read often enough to be
+     * padded; and gradients of a few long experts. */
+    {12, PRODUCT HALVES " K=1 {T=9000 E=2 H=131 I=264|T=1400 E=1 H=1027 I=264} {|values=nan}"},
+    {4, "matmul_wgrad" HALVES " {+|-}x_index K=1 T=9000 E={2|12} H=131 I=72"},
+    {4, "{matmul +index|matmul_wgrad +x_index}" LAYOUTS " T=600 K=32 E=32 H=601 I=8"},
+    {10, WGRAD HALVES " H={8|264} I={24|72} K=1 counts={13000,0,3400,1|70,8200} {||lead=2|bad=order}"},
     /* Many experts of few rows, with several wide tiles side by side, an odd or an even number. */
     {18, "{" MATMUL "|" MATMUL_ACT "|" MATMUL_ACT_GRAD "}" HALVES " E=40 K=2"
          " {T=60 H=520 I=520|T=200 H=16 I=1000|T=900 H=8 I=712 routing=skewed}"

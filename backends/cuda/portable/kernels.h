@@ -40,8 +40,9 @@ extern moe_kernel portable_matmul_wgrad_bias, portable_matmul_wgrad_tensor,
 extern moe_kernel portable_matmul_act_tensor, portable_matmul_act_fma;
 extern moe_kernel portable_matmul_act_grad_tensor, portable_matmul_act_grad_fma;
 
-#define PORTABLE_MATMUL                                                                            \
-    &portable_matmul_dot, &portable_matmul_tensor, &portable_matmul_fma, &portable_matmul_general,
+#define PORTABLE_MATMUL_TILES                                                                      \
+    &portable_matmul_tensor, &portable_matmul_fma, &portable_matmul_general,
+#define PORTABLE_MATMUL &portable_matmul_dot, PORTABLE_MATMUL_TILES
 #define PORTABLE_MATMUL_WGRAD                                                                      \
     &portable_matmul_wgrad_bias, &portable_matmul_wgrad_tensor, &portable_matmul_wgrad_fma,
 #define PORTABLE_MATMUL_ACT &portable_matmul_act_tensor, &portable_matmul_act_fma,

@@ -42,6 +42,13 @@ DEVICE void multiply_add(float &to, float left, float right) {
     asm volatile("fma.rn.f32 %0, %1, %2, %0;" : "+f"(to) : "f"(left), "f"(right));
 }
 
+/* As pack_pair to bf16, but towards zero. A NaN stays one, whichever bits make it so. */
+DEVICE uint32_t truncate_pair(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rz.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+}
+
 /* ---- Copying from global to shared memory, in the background ---- */
 
 /* 16 bytes on their way. They have arrived after commit_copies, await_copies and finish. */

@@ -13,23 +13,28 @@ extern const moe_kernel sm90_matmul_skinny, sm90_experts_decode, sm90_layer_deco
 extern const moe_kernel sm90_matmul_padded, sm90_matmul_wgrad_padded, sm90_matmul_act_padded,
     sm90_matmul_act_grad_padded;
 
-/* One kernel under two names: before the GEMM for the calls that suit it, and after it for any. */
-typedef struct sm90_tiled_pair {
+/* A kernel for the calls that it is expected to end soonest, and a later one for any. */
+typedef struct sm90_pair {
     moe_kernel suited, general;
-} sm90_tiled_pair;
-extern const sm90_tiled_pair sm90_tiled_matmul, sm90_tiled_matmul_wgrad, sm90_tiled_matmul_act,
+} sm90_pair;
+extern const sm90_pair sm90_tiled_matmul, sm90_tiled_matmul_wgrad, sm90_tiled_matmul_act,
     sm90_tiled_matmul_act_grad;
+extern const sm90_pair sm90_f32_matmul, sm90_f32_matmul_wgrad, sm90_f32_matmul_act,
+    sm90_f32_matmul_act_grad;
 
 bool sm90_carries(void *device, const moe_kernel *kernel, const moe_op *op, const moe_kernel *own,
                   const moe_op *rider);
 
-#define SM90_PRODUCT(op)                                                                           \
+#define SM90_16_BIT(op)                                                                            \
     &sm90_tiled_##op.suited, &sm90_##op, &sm90_##op##_padded, &sm90_tiled_##op.general
+#define SM90_F32(op) &sm90_f32_##op.suited, &sm90_f32_##op.general
+#define SM90_PRODUCT(op) SM90_16_BIT(op), SM90_F32(op)
 
 /* The whole vtable. On other GPUs these kernels decline, and leave the portable ones. */
 #define HOPPER_SLOTS                                                                               \
     PORTABLE_MEMORY_SLOTS,                                                                         \
-        [MOE_OP_MATMUL] = GPU_SLOT(&sm90_matmul_skinny, SM90_PRODUCT(matmul), PORTABLE_MATMUL),    \
+        [MOE_OP_MATMUL] = GPU_SLOT(&sm90_matmul_skinny, SM90_16_BIT(matmul), &portable_matmul_dot, \
+                                   SM90_F32(matmul), PORTABLE_MATMUL_TILES),                       \
         [MOE_OP_MATMUL_WGRAD] = GPU_SLOT(SM90_PRODUCT(matmul_wgrad), PORTABLE_MATMUL_WGRAD),       \
         [MOE_OP_MATMUL_ACT] = GPU_SLOT(SM90_PRODUCT(matmul_act), PORTABLE_MATMUL_ACT),             \
         [MOE_OP_MATMUL_ACT_GRAD] =                                                                 \

@@ -3,13 +3,10 @@
  * The GEMM is the faster by far once its tiles of 256 x 256 are full and many. These start sooner,
  * can cut any depth, and need no padded copy. "wgmma.tiled" takes the calls that it is expected to
  * end sooner, before the GEMM sees them; "wgmma.general" takes what the GEMM leaves. */
-#include "gemm_time.cuh"
-#include "portable/products/activate.cuh"
+#include "estimates/gemm_time.cuh"
+#include "estimates/wgmma_tiles.cuh"
 #include "portable/products/column_product.cuh"
-#include "portable/products/differentiate.cuh"
 #include "portable/products/padding.cuh"
-#include "portable/products/store.cuh"
-#include "wgmma_tiles.cuh"
 
 namespace {
 
@@ -21,36 +18,22 @@ void pad_if_repaid(moe_tensor &operand, const moe_tensor &stored, double reads, 
         padding.align(operand);
 }
 
-/* What the two kinds of product have for `Suited`. X and OUT are the left factor and the results.
- */
-template <class Epilogue, Finish FINISH, moe_tensor Epilogue::Args::*X,
-          moe_tensor Epilogue::Args::*OUT>
+/* The two kinds of product. X and OUT are the left factor and the results. */
+template <class Epilogue, moe_tensor Epilogue::Args::*X, moe_tensor Epilogue::Args::*OUT>
 struct ByRows {
     using Args = typename Epilogue::Args;
-    using Kernel = RowKernel<WgmmaLoops, Epilogue, ByRows>;
-
-    template <class PiecesOf>
-    static TileLimits of_rows(const gpu_device &device, const RowOperands &operands,
-                              PiecesOf pieces_of) {
-        return WgmmaTiles(device, Workload::of_rows(operands, FINISH), pieces_of).limits;
-    }
-
-    static Workload workload(const Args &args) {
-        return Workload::of_rows(Epilogue::operands_of(args), FINISH);
-    }
-
-    static int pieces_of(const Args &args, int width) {
-        return Epilogue(args, width, nullptr).pieces.count();
-    }
+    using Kernel = RowKernel<WgmmaLoops, Epilogue, WgmmaTiles<WgmmaLoops>>;
 
     static double on_gemm(const void *device, const Args &args) {
-        return gemm_microseconds(device, workload(args), Epilogue::operands_of(args), args.*OUT);
+        return gemm_microseconds(device, Workload::of(args), Epilogue::operands_of(args),
+                                 args.*OUT);
     }
 
     static void pad(Args &args, Padding &padding) {
-        const Workload work = workload(args);
+        const Workload work = Workload::of(args);
         const double depth = double(work.depth);
-        pad_if_repaid(args.*X, args.*X, depth * double(work.rows) * pieces_of(args, TILE), padding);
+        pad_if_repaid(args.*X, args.*X, depth * double(work.rows) * pieces_of<Epilogue>(args, TILE),
+                      padding);
         pad_if_repaid(args.w, as_stored(args.w), depth * double(work.width) * work.runs(TILE),
                       padding);
     }
@@ -58,21 +41,10 @@ struct ByRows {
 
 struct ByColumns {
     using Args = moe_matmul_wgrad_args;
-    using Kernel = ColumnKernel<WgmmaLoops, ByColumns>;
-
-    static TileLimits of_columns(const gpu_device &device, const Args &args) {
-        return WgmmaTiles(device, workload(args), [&](int width) { return pieces_of(args, width); })
-            .limits;
-    }
-
-    static Workload workload(const Args &args) { return Workload::of_columns(args); }
-
-    static int pieces_of(const Args &args, int width) {
-        return int(ceil_div(as_stored(args.dw).shape[2], width));
-    }
+    using Kernel = ColumnKernel<WgmmaLoops, WgmmaTiles<WgmmaLoops>>;
 
     static double on_gemm(const void *device, const Args &args) {
-        return gemm_microseconds(device, workload(args), args);
+        return gemm_microseconds(device, Workload::of(args), args);
     }
 
     static void pad(Args &args, Padding &padding) {
@@ -93,9 +65,7 @@ int64_t accepts_suited(void *device, const moe_op *op) {
     Args padded = args_of<Args>(op);
     Padding padding({});
     Kind::pad(padded, padding);
-    const double own = WgmmaTiles(device_of(device), Kind::workload(padded),
-                                  [&](int width) { return Kind::pieces_of(padded, width); })
-                           .microseconds +
+    const double own = Kind::Kernel::tiles_of(device_of(device), padded).microseconds +
                        Workload::copying(double(padding.bytes()) / ELEMENT_BYTES);
     return own < Kind::on_gemm(device, args_of<Args>(op))
                ? padding.bytes() + Kind::Kernel::scratch_bytes(device, padded)
@@ -103,18 +73,16 @@ int64_t accepts_suited(void *device, const moe_op *op) {
 }
 
 template <class Kind>
-constexpr sm90_tiled_pair pair_of() {
+constexpr sm90_pair pair_of() {
     return {{"wgmma.tiled", sizeof(typename Kind::Args), accepts_suited<Kind>, General<Kind>::run},
             General<Kind>::named("wgmma.general")};
 }
 
 } // namespace
 
-const sm90_tiled_pair sm90_tiled_matmul =
-    pair_of<ByRows<Store, Finish::STORE, &Store::Args::x, &Store::Args::out>>();
-const sm90_tiled_pair sm90_tiled_matmul_act =
-    pair_of<ByRows<Activate, Finish::ACTIVATE, &Activate::Args::x, &Activate::Args::a>>();
-const sm90_tiled_pair sm90_tiled_matmul_act_grad =
-    pair_of<ByRows<Differentiate, Finish::DIFFERENTIATE, &Differentiate::Args::g,
-                   &Differentiate::Args::dh>>();
-const sm90_tiled_pair sm90_tiled_matmul_wgrad = pair_of<ByColumns>();
+const sm90_pair sm90_tiled_matmul = pair_of<ByRows<Store, &Store::Args::x, &Store::Args::out>>();
+const sm90_pair sm90_tiled_matmul_act =
+    pair_of<ByRows<Activate, &Activate::Args::x, &Activate::Args::a>>();
+const sm90_pair sm90_tiled_matmul_act_grad =
+    pair_of<ByRows<Differentiate, &Differentiate::Args::g, &Differentiate::Args::dh>>();
+const sm90_pair sm90_tiled_matmul_wgrad = pair_of<ByColumns>();

@@ -23,6 +23,11 @@ void multiply_16_by_8(float *d, const uint32_t *a, const uint32_t *b) {
 
 inline void multiply_add(float &to, float left, float right) { to += left * right; }
 
+inline uint32_t truncate_pair(float low, float high) {
+    const auto truncated = [](float x) { return x != x ? 0x7fff : __float_as_uint(x) >> 16; };
+    return truncated(low) | truncated(high) << 16;
+}
+
 struct Copy {
     void start(void *to, const char *first, uint32_t row, uint32_t row_bytes, bool valid) {
         start(to, first + uint64_t(row) * row_bytes, valid);

@@ -74,15 +74,19 @@ struct LargestColumnTiles {
     }
 };
 
-/* The two functions of matmul_wgrad on a family of loops. */
+/* The kernel of matmul_wgrad on a family of loops. */
 template <class Loops, class Tiles = LargestColumnTiles<Loops>>
 struct ColumnKernel {
     using Args = moe_matmul_wgrad_args;
 
+    static TileLimits tiles_of(const gpu_device &device, const Args &args) {
+        return Tiles::of_columns(device, args);
+    }
+
     static Division divide(const gpu_device &device, const Args &args) {
         const moe_tensor dw = as_stored(args.dw);
         const int64_t experts = dw.shape[0], rows = row_count(args);
-        const TileLimits limits = Tiles::of_columns(device, args);
+        const TileLimits limits = tiles_of(device, args);
         Division made = {};
         made.runs = runs_of(args.offsets, rows, limits.depth, false);
         made.split = rows > experts * limits.depth;
@@ -140,6 +144,10 @@ struct ColumnKernel {
         if (status == MOE_OK && division.split)
             status = add_partials(launch, partials, division.runs, dw, args.accumulate);
         return status ? status : enqueue_bias_gradient(launch, args);
+    }
+
+    static constexpr moe_kernel named(const char *name) {
+        return {name, sizeof(Args), accepts, run};
     }
 };
 

@@ -206,7 +206,7 @@ struct FmaLoop : FmaLoops {
         const bool deep = MOST_COPY_STAGES * stage <= RING && slices >= COPY_STAGES;
         const int ahead = (deep ? MOST_COPY_STAGES : COPY_STAGES) - 1;
         unsigned char *const ring = dynamic_shared();
-        Sums sums = {};
+        fused::Sums sums = {};
         const auto with_patch = [&](auto body) {
             AllCorners::with(place, [&](auto corner) {
                 body(Patch<LEFT_ACROSS, RIGHT_ACROSS, decltype(corner)>(sums));

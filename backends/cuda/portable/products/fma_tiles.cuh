@@ -56,7 +56,6 @@ class FmaTiles {
 
     const gpu_device &device;
     TileLimits best = {};
-    double soonest = INFINITY;
 
     explicit FmaTiles(const gpu_device &device) : device(device) {}
 
@@ -77,7 +76,7 @@ class FmaTiles {
                      slowest_step = work.largest.microseconds();
         const double sums = work.mean.height * work.mean.width, ends = BLOCK + sums * RESULT;
         /* Nothing ends sooner than an even spread of the work. */
-        if (share * (depth * least(mean_step, slowest_step) + ends) >= soonest)
+        if (share * (depth * least(mean_step, slowest_step) + ends) >= best.microseconds)
             return;
         const double added = work.tiles * sums * PARTIAL + work.each_cut;
         const double uncut = ALONE * depth * slowest_step;
@@ -101,9 +100,9 @@ class FmaTiles {
                 (sharers <= fused::BLOCKS ? most(alone, slowest + ends + (sharers - 1) * neighbour)
                                           : share * cuts * mean + TAIL * alone) +
                 (is_cut ? LAUNCH + cuts * added : 0);
-            if (time < soonest)
-                soonest = time,
-                best = {height, width, int(least(length, INT32_MAX)), shared_bytes(sharers)};
+            if (time < best.microseconds)
+                best = {height, width, int(least(length, INT32_MAX)), shared_bytes(sharers),
+                        1,      time};
         }
     }
 
@@ -137,9 +136,9 @@ class FmaTiles {
     }
 
   public:
-    template <class PiecesOf>
-    static TileLimits of_rows(const gpu_device &device, const RowOperands &operands,
-                              PiecesOf pieces_of) {
+    template <class Epilogue>
+    static TileLimits of_rows(const gpu_device &device, const typename Epilogue::Args &args) {
+        const RowOperands operands = Epilogue::operands_of(args);
         const double outputs = double(operands.w.shape[1]), rows = double(operands.rows());
         const double depth = double(most<int64_t>(operands.w.shape[2], 1));
         const double most_rows = busiest(rows, double(operands.w.shape[0]));
@@ -148,7 +147,8 @@ class FmaTiles {
             runs_by_height[i] = double(most(operands.runs((i + 1) * HEIGHT_STEP).likely(), 1));
         return FmaTiles(device).choose(HEIGHT_STEP, [&](int height, int width) {
             const double runs = runs_by_height[height / HEIGHT_STEP - 1];
-            const double pieces = pieces_of(width), tallest = least(most_rows, height);
+            const double pieces = pieces_of<Epilogue>(args, width),
+                         tallest = least(most_rows, height);
             return Work{runs * pieces,
                         {mean_edge(rows, runs, tallest), mean_edge(outputs, pieces, width), depth},
                         {tallest, least(outputs, width), depth},

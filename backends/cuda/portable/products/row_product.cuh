@@ -74,6 +74,12 @@ struct PlainEpilogue {
     }
 };
 
+/* How many tiles of this width lie side by side. */
+template <class Epilogue>
+int pieces_of(const typename Epilogue::Args &args, int width) {
+    return Epilogue(args, width, nullptr).pieces.count();
+}
+
 template <int THREADS>
 DEVICE void add_bias(const AnyFloats &bias, Run run, Edge edge) {
     float added[4];
@@ -181,9 +187,9 @@ inline dim3 grid_for_cuts(const gpu_device &device, const RowProduct &product) {
  */
 template <class Loops>
 struct LargestRowTiles {
-    template <class PiecesOf>
-    static TileLimits of_rows(const gpu_device &device, const RowOperands &operands,
-                              PiecesOf pieces_of) {
+    template <class Epilogue>
+    static TileLimits of_rows(const gpu_device &device, const typename Epilogue::Args &args) {
+        const RowOperands operands = Epilogue::operands_of(args);
         constexpr int64_t MOST_CUTS = 32;
         constexpr double LAUNCH_MICROSECONDS = 2, PARTIALS_A_MICROSECOND = 4e5;
         const int64_t rows = operands.rows(), depth = operands.w.shape[2];
@@ -192,7 +198,8 @@ struct LargestRowTiles {
         TileLimits best = {Loops::HEIGHT,
                            is_transposed(operands.w) ? Loops::LONGEST_EDGE_ACROSS : TILE,
                            int(depth), Loops::SHARED_BYTES};
-        const int64_t most_cuts = least(places / (runs * pieces_of(best.width)), MOST_CUTS);
+        const int64_t most_cuts =
+            least(places / (runs * pieces_of<Epilogue>(args, best.width)), MOST_CUTS);
         double soonest = Loops::microseconds(rows / runs, depth);
         for (int64_t cuts = 2; cuts <= most_cuts; cuts++) {
             const int64_t length = ceil_div(depth, cuts * DEPTH_UNIT) * DEPTH_UNIT;
@@ -210,15 +217,15 @@ template <class Loops, class Epilogue, class Tiles = LargestRowTiles<Loops>>
 struct RowKernel {
     using Args = typename Epilogue::Args;
 
+    static TileLimits tiles_of(const gpu_device &device, const Args &args) {
+        return Tiles::template of_rows<Epilogue>(device, args);
+    }
+
     static RowProduct divide(const gpu_device &device, const Args &args) {
-        const RowOperands operands = Epilogue::operands_of(args);
-        const auto pieces_of = [&](int length) {
-            return Epilogue(args, length, nullptr).pieces.count();
-        };
-        const TileLimits limits = Tiles::of_rows(device, operands, pieces_of);
-        RowProduct product = operands.product(device, limits.height);
+        const TileLimits limits = tiles_of(device, args);
+        RowProduct product = Epilogue::operands_of(args).product(device, limits.height);
         product.piece_length = limits.width;
-        product.pieces = pieces_of(limits.width);
+        product.pieces = pieces_of<Epilogue>(args, limits.width);
         const int64_t places = Loops::BLOCKS * device.processors;
         const int64_t tiles = product.runs.likely() * product.pieces;
         /* Few tiles go by rows, so that the blocks that find no run all come last. */

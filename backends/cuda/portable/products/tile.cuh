@@ -105,8 +105,9 @@ struct Factors {
 /* The most rows, columns and depth that a call gives to one tile. */
 struct TileLimits {
     int height, width, depth;
-    int shared_bytes; /* of its block */
-    int sharers = 1;  /* the blocks that divide that depth */
+    int shared_bytes;               /* of its block */
+    int sharers = 1;                /* the blocks that divide that depth */
+    double microseconds = INFINITY; /* about, if they were chosen by their time */
 };
 
 /* Depths are cut in multiples of this: a slice of any loop. */

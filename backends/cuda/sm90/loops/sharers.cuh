@@ -1,7 +1,7 @@
 /* The blocks of a cluster may share a tile's depth. Each then adds up a few rows of all their sums,
  * and finishes those. That takes neither scratch nor a second launch. */
-#ifndef MOE_SM90_SHARERS_CUH
-#define MOE_SM90_SHARERS_CUH
+#ifndef MOE_SM90_LOOPS_SHARERS_CUH
+#define MOE_SM90_LOOPS_SHARERS_CUH
 
 #include "portable/products/tile.cuh"
 

@@ -1,8 +1,8 @@
 /* About how long the GEMM would take, with any copies and kernels that it needs beside it. */
-#ifndef MOE_SM90_GEMM_TIME_CUH
-#define MOE_SM90_GEMM_TIME_CUH
+#ifndef MOE_SM90_ESTIMATES_GEMM_TIME_CUH
+#define MOE_SM90_ESTIMATES_GEMM_TIME_CUH
 
-#include "weight_gradient.cuh"
+#include "../weight_gradient.cuh"
 #include "workload.cuh"
 
 /* The size of C along m and n, in one matrix, and how many matrices there are. */
@@ -15,13 +15,13 @@ struct GemmCut {
 /* `out` has the results, with contiguous rows. */
 inline double gemm_microseconds(const void *device, const Workload &work, const GemmCut &cut,
                                 const moe_tensor &out) {
-    /* The launches; a tile; a step, and each box of it. */
-    constexpr double LAUNCHES = 6, START = 0.53, STEP = 0.27, STEP_BOX = 0.07;
+    /* The launch, and that of a schedule; a tile; a step, and each box of it. */
+    constexpr double LAUNCH = 3.9, SCHEDULE = 2.3, START = 0.81, STEP = 0.26, STEP_BOX = 0.085;
     /* A box's way out, and how much longer it takes in these cases. */
-    constexpr double RESULT = 0.27, OFF_SECTORS = 2, IN_F32 = 3, IN_ODD_F32 = 5;
-    constexpr double ACTIVATED = 2.3, DIFFERENTIATED = 5;
+    constexpr double RESULT = 0.31, OFF_SECTORS = 1.7, IN_F32 = 3.1, IN_ODD_F32 = 6.3;
+    constexpr double FINISH[FINISHES] = {1, 1, 2.2, 8.7};
     /* Of an element of dh, in a kernel of its own. */
-    constexpr double APART = 5.5e-6;
+    constexpr double APART = 4.3e-6;
 
     const double m_tiles =
         work.gradient ? double(ceil_div(cut.m_width, TILE_M)) : work.runs(TILE_M);
@@ -35,24 +35,22 @@ inline double gemm_microseconds(const void *device, const Workload &work, const 
     const double share = height > TEAMS * BOX ? 1 : 0.6;
     const double boxes = share * double(ceil_div(cut.n_width, BOX)) / product.n_tiles;
 
-    const bool differentiates = work.finish == Finish::DIFFERENTIATE;
-    const bool apart = differentiates && !chunked(out);
+    const bool apart = work.finish == DIFFERENTIATES && !chunked(out);
     double result = RESULT * (rows_aligned(out, 2 * VECTOR_BYTES) ? 1 : OFF_SECTORS);
     if (cut.adds_runs || out.dtype == MOE_F32)
         result = RESULT * (out.shape[out.rank - 1] % QUAD == 0 ? IN_F32 : IN_ODD_F32);
-    result *= differentiates && !apart          ? DIFFERENTIATED * TILE_BOXES * share
-              : work.finish == Finish::ACTIVATE ? ACTIVATED * boxes
-                                                : boxes;
+    result *= FINISH[apart ? STORES : work.finish] * boxes;
     const auto multiplying = [&](double depth) {
         return START + ceil(depth / BOX) * (STEP + STEP_BOX * boxes);
     };
     const double busy =
         most(ceil(tiles / clusters_of(device)) * hypot(multiplying(cut.mean_depth), result),
              multiplying(cut.longest_depth));
-    const auto unaligned = [](Workload::Factor factor) {
+    const auto unaligned = [](Workload::Stored factor) {
         return factor.aligned ? 0 : factor.elements;
     };
-    return LAUNCHES + hypot(busy, work.streaming()) + result + work.adding_dscale() +
+    return LAUNCH + (moe_present(&work.offsets) ? SCHEDULE : 0) + hypot(busy, work.streaming()) +
+           result + work.adding_dscale() +
            Workload::copying(unaligned(work.left) + unaligned(work.right)) +
            (cut.adds_runs ? Workload::adding(cut.matrices * double(cut.m_width * cut.n_width))
                           : 0) +

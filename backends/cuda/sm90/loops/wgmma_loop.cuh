@@ -4,13 +4,14 @@
  * multiplies. The other blocks of its processor fill the waits. A ring of stages would gain
  * nothing, as the fence before wgmma waits for all of a thread's copies. Each warpgroup has 64
  * rows. */
-#ifndef MOE_SM90_WGMMA_LOOP_CUH
-#define MOE_SM90_WGMMA_LOOP_CUH
+#ifndef MOE_SM90_LOOPS_WGMMA_LOOP_CUH
+#define MOE_SM90_LOOPS_WGMMA_LOOP_CUH
 
 #include "lines.cuh"
 #include "ptx/ampere.cuh"
 #include "ptx/async.cuh"
 #include "sharers.cuh"
+#include "tile_sums.cuh"
 
 template <int WARPGROUPS>
 struct WgmmaShape {
@@ -25,7 +26,6 @@ struct WgmmaShape {
 template <class T, bool LEFT_ACROSS, int WARPGROUPS>
 class WgmmaLoop : public WgmmaShape<WARPGROUPS> {
     using Shape = WgmmaShape<WARPGROUPS>;
-    using TileSums = Sums<TILE / BOX>;
     static constexpr int STEPS = Shape::STEPS, SLICE_DEPTH = BOX / SLICES;
     static constexpr Major LEFT = LEFT_ACROSS ? MN_MAJOR : K_MAJOR;
 
@@ -55,17 +55,6 @@ class WgmmaLoop : public WgmmaShape<WARPGROUPS> {
     DEVICE static void add_round(TileSums &sums, int warpgroup, int depth, bool wide) {
         wide ? add_round<RIGHT, TILE>(sums, warpgroup, depth)
              : add_round<RIGHT, HALF_TILE>(sums, warpgroup, depth);
-    }
-
-    template <int HALF>
-    DEVICE static void write_sums(const TileSums &sums) {
-        const auto corner =
-            shared_address(sum_at(warp_id() * 16 + lane_id() / 4, lane_id() % 4 * 2));
-#pragma unroll
-        for (int i = HALF * BOX_SUMS; i < (HALF + 1) * BOX_SUMS; i += 2) {
-            const uint32_t step = sum_offset(i % 4 * 4, i / 4 * CHUNK);
-            store_shared((corner ^ step % 128) + step / 128 * 128, float2{sums[i], sums[i + 1]});
-        }
     }
 
   public:
@@ -105,19 +94,18 @@ class WgmmaLoop : public WgmmaShape<WARPGROUPS> {
         }
         left.check_index();
         right.check_index();
-        if (warp * 16 < height) {
-            write_sums<0>(sums);
-            if (wide)
-                write_sums<1>(sums);
-        }
-        __syncthreads();
+        hand_over(sums, warp, height, wide);
     }
 };
 
 /* Tiles of up to 64 rows take one warpgroup, and others two. */
 struct WgmmaLoops {
     using Sharers = ClusterSharers;
-    static constexpr int BLOCKS = WgmmaShape<1>::BLOCKS;
+    static constexpr int BLOCKS = WgmmaShape<1>::BLOCKS, TALLEST = 2 * BOX;
+
+    static constexpr int shared_bytes(int height) {
+        return height <= BOX ? WgmmaShape<1>::SHARED_BYTES : WgmmaShape<2>::SHARED_BYTES;
+    }
 
     static bool take(const void *device, int32_t dtype) {
         return is_hopper(device) && dtype != MOE_F32;

@@ -3,11 +3,11 @@
  * A box has a line of 64 elements for each of 64 positions of the tile's edge, or for an operand
  * stored across the depth, for each of 64 steps of that. A warp copies the aligned chunks that
  * cover its lines, which may reach outside their rows, and then shifts them into place. */
-#ifndef MOE_SM90_LINES_CUH
-#define MOE_SM90_LINES_CUH
+#ifndef MOE_SM90_LOOPS_LINES_CUH
+#define MOE_SM90_LOOPS_LINES_CUH
 
-#include "boxes.cuh"
-#include "hopper.cuh"
+#include "../boxes.cuh"
+#include "../hopper.cuh"
 #include "portable/products/shift.cuh"
 #include "portable/products/tile.cuh"
 #include "ptx/access.cuh"
