@@ -118,6 +118,9 @@ const family small_families[] = {
          "|counts=0,0,0 T=3|counts=3,0,70,1|counts=5,9 lead=2 align=4|T=21 -offsets}"},
     {32, PRODUCT HALVES " H={8|64|72} I={8|64|72}" ALIGNED_LAYOUT " K=1 {counts=1,0,66|counts=130,7"
          "|counts=9,20,3 T=40|T=21 -offsets}"},
+    /* Rows that are whole vectors, but whose halves are not. */
+    {3, "matmul_act transposed=1 {dtype=bf16 I=12|dtype=f16 I=4} H={8|72} K=1 counts=2,0,17"},
+    {5, "{matmul_act|matmul_act_grad}" LAYOUTS " {dtype=bf16 I=12|dtype=f32 I=6} H=72 K=1 counts=2,17"},
     {6, "matmul" LAYOUTS FLOATS " H={9|67} I={9|66} K=1 counts=2,0,33 shift={1|3} {|values=nan}"},
     {3, "matmul_wgrad" LAYOUTS HALVES " H=67 I=33 K=1 counts=2,0,3 +x_index +g_index {|bad=index}"},
     {16, PRODUCT FLOATS " H={5|72} I=24 K=1 counts=9,20,3 {values=nan|bad=offsets|bad=order}"},

@@ -22,6 +22,9 @@ DEVICE float2 unpack_pair(uint32_t pair) {
     return make_float2(to_float(T{uint16_t(pair)}), to_float(T{uint16_t(pair >> 16)}));
 }
 
+/* The least that memory reads or writes. */
+constexpr int SECTOR_BYTES = 32;
+
 /* The widest access, and the elements in it. */
 constexpr int VECTOR_BYTES = 16;
 template <class T>

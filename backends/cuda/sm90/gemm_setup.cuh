@@ -2,6 +2,7 @@
 #ifndef MOE_SM90_GEMM_SETUP_CUH
 #define MOE_SM90_GEMM_SETUP_CUH
 
+#include "portable/products/halves.cuh"
 #include "portable/products/partials.cuh"
 #include "tensor_map.cuh"
 #include "wide.cuh"
@@ -39,16 +40,6 @@ inline bool chunked(const moe_tensor &tensor) {
 inline bool in_pairs(const moe_tensor &bias, bool paired) {
     return !moe_present(&bias) ||
            (rows_aligned(bias, sizeof(uint32_t)) && (bias.shape[1] >> paired) % 2 == 0);
-}
-
-/* Whether the boxes of a paired weight's second half start on a chunk, as the copy engine needs. */
-inline bool halves_aligned(const moe_tensor &w, bool paired) {
-    return !paired || !is_transposed(w) || w.shape[1] / 2 % CHUNK == 0;
-}
-
-inline bool is_paired(const moe_matmul_args &) { return false; }
-inline bool is_paired(const moe_matmul_act_args &args) {
-    return args.activation.gate_layout == MOE_GATE_CONCATENATED;
 }
 
 inline void set_a(Product &product, MapMaker &maps, const moe_tensor &x, const moe_tensor &index) {
@@ -97,7 +88,6 @@ inline int64_t schedule_bytes(bool grouped, int64_t bands) {
 /* The copy engine writes a row box by box, which splits a sector at each of them if the row does
  * not start on one. Threads write it whole, and under a short k that decides. */
 inline bool threads_are_sooner(const Product &product, const moe_tensor &c) {
-    constexpr int SECTOR_BYTES = 32;
     const int64_t depth = product.weight_gradient ? product.rows / c.shape[0] : product.k_width;
     return !rows_aligned(c, SECTOR_BYTES) && c.shape[c.rank - 1] >= TILE_M && depth <= TILE_M;
 }

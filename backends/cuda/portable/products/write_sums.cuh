@@ -74,7 +74,7 @@ DEVICE void write_sums_as(const AnyFloats &out, Range rows, Range columns) {
 /* Zeroes one of `shares` equal parts of a matrix's rows, as one row if they have no gaps. */
 template <int THREADS>
 DEVICE void write_zeros(const AnyFloats &out, int rows, int columns, int share, int shares) {
-    constexpr int N = VECTOR_LENGTH<uint16_t>, SECTOR_BYTES = 32;
+    constexpr int N = VECTOR_LENGTH<uint16_t>;
     const int halves = out.dtype == MOE_F32 ? 2 : 1;
     const Range own = piece_of(rows, int(ceil_div(unsigned(rows), unsigned(shares))), share);
     const bool joined = out.stride == columns;
