@@ -226,7 +226,7 @@ START_TEST(bad_offsets_and_indices_are_reported) {
 }
 END_TEST
 
-/* Factors whose product f32 holds exactly. */
+/* Factors whose product f32 holds exactly, or that overflow it. */
 static const double exact_pairs[][2] = {{0x1.fffffep0, 1},
                                         {-0x1.55aa56p3, 0.5},
                                         {0x1.ffep0, 0x1.556p0},
@@ -237,13 +237,17 @@ static const double exact_pairs[][2] = {{0x1.fffffep0, 1},
                                         {INFINITY, -0x1.01fffep0},
                                         {INFINITY, 0},
                                         {INFINITY, -INFINITY},
-                                        {NAN, 1}};
+                                        {NAN, 1},
+                                        {0x1.00fffep80, 0x1p80},
+                                        {0x1.00fffep100, -0x1.01fffep50},
+                                        {0x1.fep63, 0x1.02p64}};
 
 /* The outer product of (a, 1) and (b, 1), amid zeros. */
 START_TEST(f32_keeps_all_its_bits_and_its_infinities) {
     enum { DEPTH = 40, STEP = 35 };
     const double a = exact_pairs[_i / 2][_i % 2];
     const double b = exact_pairs[_i / 2][1 - _i % 2];
+    const float product = (float)a * (float)b;
     moe_matmul_args forward = {OP(MATMUL), .x = FILL(matrix(MOE_F32, 2, DEPTH), 0),
                                .w = FILL(matrix(MOE_F32, 2, DEPTH), 0),
                                .out = matrix(MOE_F32, 2, 2)};
@@ -257,9 +261,9 @@ START_TEST(f32_keeps_all_its_bits_and_its_infinities) {
         set(slice(back.x, STEP, 1), i, i ? 1 : b);
     }
     while (next_kernel(&forward.op, MOE_OK))
-        EXPECT(forward.out, a * b, a, b, 1);
+        EXPECT(forward.out, product, a, b, 1);
     while (next_kernel(&back.op, MOE_OK))
-        EXPECT(back.dw, a * b, a, b, 1);
+        EXPECT(back.dw, product, a, b, 1);
 }
 END_TEST
 

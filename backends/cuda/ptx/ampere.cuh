@@ -49,6 +49,12 @@ DEVICE uint32_t truncate_pair(float low, float high) {
     return pair;
 }
 
+/* sums + pair * pair, for both of two bf16. */
+DEVICE uint32_t add_squares(uint32_t sums, uint32_t pair) {
+    asm("fma.rn.bf16x2 %0, %1, %1, %0;" : "+r"(sums) : "r"(pair));
+    return sums;
+}
+
 /* ---- Copying from global to shared memory, in the background ---- */
 
 /* 16 bytes on their way. They have arrived after commit_copies, await_copies and finish. */

@@ -12,7 +12,7 @@ constexpr int BOX_ROW_BYTES = 128;
 constexpr int BOX_BYTES = BOX * BOX_ROW_BYTES;
 constexpr int CHUNK = 8; /* elements */
 constexpr int BOX_CHUNKS = BOX / CHUNK;
-constexpr int SLICES = BOX / 16; /* of K: one wgmma each */
+constexpr int SLICE_DEPTH = 16, SLICES = BOX / SLICE_DEPTH; /* of K: one wgmma each */
 
 DEVICE uint32_t box_offset(int row, int chunk) {
     return row * BOX_ROW_BYTES + ((chunk ^ (row & 7)) << 4);

@@ -1,7 +1,7 @@
 /* The GEMM for inputs that its loads cannot address, on padded copies of them. */
-#include "gemm_setup.cuh"
 #include "portable/kernels.h"
 #include "portable/products/padding.cuh"
+#include "weight_gradient.cuh"
 
 namespace {
 
@@ -32,17 +32,10 @@ void pad_backward(moe_matmul_act_grad_args &args, Padding &padding) {
     pad_weight(args.w, args.g, args.index, padding);
 }
 
-/* Only one factor can be gathered, as A. If it runs along the rows of an unaligned dw, those are
- * stored in short lines, at half the speed, which matters where dw is the larger. */
 void pad_factors(moe_matmul_wgrad_args &args, Padding &padding) {
-    const bool transposed = is_transposed(args.dw);
-    moe_tensor &factor = transposed ? args.g : args.x;
-    moe_tensor &index = transposed ? args.g_index : args.x_index;
-    const bool both = moe_present(&args.g_index) && moe_present(&args.x_index);
-    if (moe_present(&args.dw) && moe_present(&index) &&
-        (both || (!chunked(as_stored(args.dw)) &&
-                  4 * index.shape[0] * factor.shape[1] < moe_elements(&args.dw))))
-        padding.gather(factor, index, args.offsets);
+    if (gathered_first(args) > 0)
+        is_transposed(args.dw) ? padding.gather(args.g, args.g_index, args.offsets)
+                               : padding.gather(args.x, args.x_index, args.offsets);
     pad_rows(args.g, args.g_index, padding);
     pad_rows(args.x, args.x_index, padding);
 }

@@ -4,6 +4,22 @@
 
 #include "gemm_setup.cuh"
 
+/* The elements of the factor that runs along the stored rows of dw, if a copy is to gather it.
+ *
+ * The GEMM can gather only one factor, as A. If that runs along the rows of an unaligned dw, those
+ * are stored in short lines, at half the speed, which matters where dw is the larger. */
+inline int64_t gathered_first(const moe_matmul_wgrad_args &args) {
+    const bool transposed = is_transposed(args.dw);
+    const moe_tensor &index = transposed ? args.g_index : args.x_index;
+    if (!moe_present(&args.dw) || !moe_present(&index))
+        return 0;
+    const int64_t elements = index.shape[0] * (transposed ? args.g : args.x).shape[1];
+    const bool both = moe_present(&args.g_index) && moe_present(&args.x_index);
+    const bool in_short_lines =
+        !chunked(as_stored(args.dw)) && 4 * elements < moe_elements(&args.dw);
+    return both || in_short_lines ? elements : 0;
+}
+
 struct WeightGradient {
     const moe_tensor &a, &index, &b;
     moe_tensor c; /* dw as [experts, m, n] */

@@ -28,6 +28,14 @@ inline uint32_t truncate_pair(float low, float high) {
     return truncated(low) | truncated(high) << 16;
 }
 
+inline uint32_t add_squares(uint32_t sums, uint32_t pair) {
+    const auto half = [&](int shift) {
+        const float x = __uint_as_float(pair >> shift << 16);
+        return fmaf(x, x, __uint_as_float(sums >> shift << 16));
+    };
+    return pack_pair<bf16>(half(0), half(16));
+}
+
 struct Copy {
     void start(void *to, const char *first, uint32_t row, uint32_t row_bytes, bool valid) {
         start(to, first + uint64_t(row) * row_bytes, valid);

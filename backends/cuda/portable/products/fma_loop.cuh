@@ -174,8 +174,6 @@ struct FmaLoop;
 struct FmaLoops {
     using Sharers = LoneBlocks;
     static constexpr int THREADS = MATRIX_THREADS, BLOCKS = fused::BLOCKS;
-    static constexpr int SHARED_BYTES = fused::RING;
-    static constexpr int HEIGHT = fused::HEIGHT, LONGEST_EDGE_ACROSS = TILE;
 
     static bool take(const void *, int32_t dtype) { return dtype == MOE_F32; }
     static bool can_read(const moe_tensor &left, const moe_tensor &right) {

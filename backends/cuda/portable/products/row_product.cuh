@@ -131,6 +131,7 @@ __global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
 }
 
 constexpr int CUT_THREADS = 256, CUT_ROWS = CUT_THREADS / WARP, CUTS_IN_FLIGHT = 12;
+constexpr int MOST_CUTS = 32;
 constexpr int MOST_CUT_RUNS = UINT16_MAX; /* as they lie along y in finish_cuts' grid */
 
 /* Leaves the sums of a few rows' cuts in shared memory. */
@@ -190,7 +191,6 @@ struct LargestRowTiles {
     template <class Epilogue>
     static TileLimits of_rows(const gpu_device &device, const typename Epilogue::Args &args) {
         const RowOperands operands = Epilogue::operands_of(args);
-        constexpr int64_t MOST_CUTS = 32;
         constexpr double LAUNCH_MICROSECONDS = 2, PARTIALS_A_MICROSECOND = 4e5;
         const int64_t rows = operands.rows(), depth = operands.w.shape[2];
         const int64_t runs = most(operands.runs(Loops::HEIGHT).likely(), 1);

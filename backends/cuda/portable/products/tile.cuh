@@ -6,7 +6,7 @@
  *
  * A kernel is made from a family of loops, which has one for each dtype and layout:
  *
- *     THREADS, BLOCKS, SHARED_BYTES     of a block, and the blocks on a processor
+ *     BLOCKS                            on a processor; a loop has its own, and THREADS
  *     Sharers                           LoneBlocks, or the like
  *     take(device, dtype)
  *     can_read(left, right)             given with contiguous rows
@@ -14,6 +14,7 @@
  *
  * and, unless the kernel is given its own choice of tiles:
  *
+ *     SHARED_BYTES                      of a block
  *     HEIGHT, LONGEST_EDGE_ACROSS       a tile's rows, and its columns if those are contiguous
  *     microseconds(height, depth)       roughly what a tile takes with a processor to itself */
 #ifndef MOE_PORTABLE_PRODUCTS_TILE_CUH
@@ -188,7 +189,7 @@ DEVICE void with_corner(int height, int width, Body body) {
     body(First());
 }
 
-/* An epilogue's thread takes this many consecutive outputs of a row: a vector of 16-bit ones. */
+/* A vector of 16-bit elements. */
 constexpr int OCTET = 8;
 
 constexpr int SUMS_BYTES = TILE * TILE * sizeof(float);

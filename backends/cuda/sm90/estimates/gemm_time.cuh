@@ -10,6 +10,7 @@ struct GemmCut {
     int64_t m_width, n_width;
     double matrices, mean_depth, longest_depth;
     bool adds_runs;
+    double gathered = 0; /* elements, of a copy of the right factor */
 };
 
 /* `out` has the results, with contiguous rows. */
@@ -36,7 +37,7 @@ inline double gemm_microseconds(const void *device, const Workload &work, const 
     const double boxes = share * double(ceil_div(cut.n_width, BOX)) / product.n_tiles;
 
     const bool apart = work.finish == DIFFERENTIATES && !chunked(out);
-    double result = RESULT * (rows_aligned(out, 2 * VECTOR_BYTES) ? 1 : OFF_SECTORS);
+    double result = RESULT * (rows_aligned(out, SECTOR_BYTES) ? 1 : OFF_SECTORS);
     if (cut.adds_runs || out.dtype == MOE_F32)
         result = RESULT * (out.shape[out.rank - 1] % QUAD == 0 ? IN_F32 : IN_ODD_F32);
     result *= FINISH[apart ? STORES : work.finish] * boxes;
@@ -51,7 +52,8 @@ inline double gemm_microseconds(const void *device, const Workload &work, const 
     };
     return LAUNCH + (moe_present(&work.offsets) ? SCHEDULE : 0) + hypot(busy, work.streaming()) +
            result + work.adding_dscale() +
-           Workload::copying(unaligned(work.left) + unaligned(work.right)) +
+           Workload::copying(unaligned(work.left) +
+                             (cut.gathered > 0 ? cut.gathered : unaligned(work.right))) +
            (cut.adds_runs ? Workload::adding(cut.matrices * double(cut.m_width * cut.n_width))
                           : 0) +
            (apart ? APART * work.sums() : 0);
@@ -74,9 +76,10 @@ inline double gemm_microseconds(const void *device, const Workload &work,
     const double depth = double(work.rows) / matrices;
     const double longest =
         !runs.grouped && cuts ? depth : least(work.busiest(), cuts ? runs.length : INFINITY);
-    return gemm_microseconds(
-        device, work, {gradient.c.shape[1], gradient.c.shape[2], matrices, depth, longest, cuts},
-        as_stored(args.dw));
+    return gemm_microseconds(device, work,
+                             {gradient.c.shape[1], gradient.c.shape[2], matrices, depth, longest,
+                              cuts, double(gathered_first(args))},
+                             as_stored(args.dw));
 }
 
 #endif

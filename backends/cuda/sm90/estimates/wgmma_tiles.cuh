@@ -12,7 +12,6 @@
 
 template <class Loops>
 class WgmmaTiles {
-    static constexpr int MOST_ROW_CUTS = 32;
     const LoopCosts costs = COSTS<Loops>;
 
     struct Size {
@@ -118,7 +117,7 @@ class WgmmaTiles {
                 consider(tiling, 0, sharers);
         double last = 0;
         for (const double wanted : {2.0, 3.0, room / 2 - 0.7 * uneven, room - 0.7 * uneven}) {
-            const double cuts = floor(work.gradient ? wanted : least(wanted, MOST_ROW_CUTS));
+            const double cuts = floor(work.gradient ? wanted : least(wanted, MOST_CUTS));
             const double length = ceil(depth / most(cuts, 1) / DEPTH_UNIT) * DEPTH_UNIT;
             if (length < depth && length != last && cuts <= room * MOST_ROUNDS)
                 consider(tiling, last = length, 1);

@@ -1,6 +1,6 @@
 /* A main loop for f32 operands on wgmma, which keeps f32's precision.
  *
- * Each number is the exact sum of three bf16 parts. Of the nine products of parts, the three least
+ * Each number is the sum of three bf16 parts. Of the nine products of parts, the three least
  * are left out: on average they come to less than f32's rounding. Tensor cores truncate as they
  * add, so they sum one round alone, from its smallest products up, and the threads add the rounds.
  *
@@ -26,11 +26,11 @@ template <bool LEFT_ACROSS, bool RIGHT_ACROSS>
 class SplitLoop : public SplitShape {
     using Left = Splitter<LEFT_ACROSS, BOX>;
     using Right = Splitter<RIGHT_ACROSS, TILE>;
-    static constexpr int TERMS = 6, SLICE_DEPTH = BOX / SLICES;
+    static constexpr int TERMS = 6;
 
-    /* Adds kept(the sum of a round's terms from FIRST on). */
-    template <int FIRST, int HALF, int SLICE_COUNT, class Kept>
-    DEVICE static void add_terms(TileSums &sums, Sums<1> &round, Kept kept) {
+    /* Adds a round's terms from FIRST on to each sum for which wanted(the sum, those terms). */
+    template <int FIRST, int HALF, int SLICE_COUNT, class Wanted>
+    DEVICE static void add_terms(TileSums &sums, Sums<1> &round, Wanted wanted) {
         constexpr SplitPart PARTS[TERMS][2] = {{LOW, HIGH},    {HIGH, LOW},    {MIDDLE, MIDDLE},
                                                {MIDDLE, HIGH}, {HIGH, MIDDLE}, {HIGH, HIGH}};
         const uint32_t a = descriptor_of(aligned_shared<unsigned char>());
@@ -48,23 +48,25 @@ class SplitLoop : public SplitShape {
         pin_sums(round);
 #pragma unroll
         for (int i = 0; i < BOX_SUMS; i++)
-            sums[HALF * BOX_SUMS + i] += kept(round[i]);
+            if (float &sum = sums[HALF * BOX_SUMS + i]; wanted(sum, round[i]))
+                sum += round[i];
     }
 
     template <int HALF>
     DEVICE static void add_half(TileSums &sums, Sums<1> &round, int depth) {
-        const auto whole = [](float sum) { return sum; };
-        depth > SLICE_DEPTH ? add_terms<0, HALF, 2>(sums, round, whole)
-                            : add_terms<0, HALF, 1>(sums, round, whole);
+        const auto always = [](float, float) { return true; };
+        depth > SLICE_DEPTH ? add_terms<0, HALF, 2>(sums, round, always)
+                            : add_terms<0, HALF, 1>(sums, round, always);
     }
 
-    /* An infinity makes NaN of its lower terms. Sums that meet one come from the high parts alone,
-     * and the others are as ever. */
+    /* The lower terms of an infinity are NaN, and those of a product that overflows can have the
+     * other sign. So sums that meet either come from the high parts alone; the others are as ever.
+     */
     template <int HALF>
     DEVICE static void add_wild_half(TileSums &sums, Sums<1> &round) {
         add_terms<TERMS - 1, HALF, 2>(sums, round,
-                                      [](float sum) { return isfinite(sum) ? 0 : sum; });
-        add_terms<0, HALF, 2>(sums, round, [](float sum) { return isnan(sum) ? 0 : sum; });
+                                      [](float, float high) { return !isfinite(high); });
+        add_terms<0, HALF, 2>(sums, round, [](float sum, float) { return isfinite(sum); });
     }
 
     DEVICE static void add_rounds(TileSums &sums, const Factors &factors, int warp, bool wide) {
@@ -81,7 +83,7 @@ class SplitLoop : public SplitShape {
 #pragma unroll 1
         for (Range rest = factors.depth; rest.count > 0; rest = after(rest, SPLIT_DEPTH)) {
             __syncthreads();
-            float witness = 0;
+            Witness witness;
             right.store(rights, rest, witness);
             left.store(lefts, rest, witness);
             fence_async_proxy();
@@ -92,7 +94,7 @@ class SplitLoop : public SplitShape {
                 left.load(lefts, next);
             }
             Sums<1> round = {};
-            if (__syncthreads_or(isnan(witness)))
+            if (__syncthreads_or(witness.saw_wild()))
                 add_wild_half<0>(sums, round), add_wild_half<1>(sums, round);
             else if (wide)
                 add_half<0>(sums, round, rest.count), add_half<1>(sums, round, rest.count);

@@ -14,20 +14,31 @@ enum SplitPart { HIGH, MIDDLE, LOW, SPLIT_PARTS };
 
 constexpr int SPLIT_DEPTH = WARP; /* of a round */
 
-/* Of two numbers. Their sum is exact, and the lower two are NaN for a number that is not finite. */
+/* Of two numbers. A number's parts add up to it, but for any bits below bf16's least, 2^-133. The
+ * lower two are NaN for one that is not finite. */
 struct SplitPair {
     uint32_t parts[SPLIT_PARTS];
-    float2 low;
 
     DEVICE SplitPair(float one, float other) {
         const auto high_of = [](float x) { return __uint_as_float(__float_as_uint(x) & ~0xffffu); };
         parts[HIGH] = truncate_pair(one, other);
         const float2 rest = {one - high_of(one), other - high_of(other)};
         parts[MIDDLE] = pack_pair<bf16>(rest.x, rest.y);
-        low = {rest.x - __uint_as_float(parts[MIDDLE] << 16),
-               rest.y - high_of(__uint_as_float(parts[MIDDLE]))};
+        const float2 low = {rest.x - __uint_as_float(parts[MIDDLE] << 16),
+                            rest.y - high_of(__uint_as_float(parts[MIDDLE]))};
         parts[LOW] = __byte_perm(__float_as_uint(low.x), __float_as_uint(low.y), 0x7632);
     }
+};
+
+/* Tells whether any number that it saw is not finite, or so large that a product could overflow. */
+class Witness {
+    uint32_t squares = 0;
+
+  public:
+    DEVICE void see(const SplitPair &pair) { squares = add_squares(squares, pair.parts[HIGH]); }
+
+    /* A full exponent carries into the sign. */
+    DEVICE bool saw_wild() const { return ((squares & 0x7f807f80) + 0x00800080) & 0x80008000; }
 };
 
 /* One thread's share, in a block of one warpgroup. Each lane keeps one of its warp's stored rows,
@@ -143,8 +154,7 @@ class Splitter {
             list_step(depth);
     }
 
-    /* `witness` becomes NaN if a number is not finite, and may if it is huge. */
-    DEVICE void store(Values &values, Range depth, float &witness) const {
+    DEVICE void store(Values &values, Range depth, Witness &witness) const {
         const uint32_t zeros = !ACROSS && lane_id() >= depth.count ? ~0u : absent;
         const bool has_zeros = absent || depth.count < SPLIT_DEPTH;
 #pragma unroll
@@ -159,7 +169,7 @@ class Splitter {
                 {own[0], own[1]}, {own[2], own[3]}, {own[4], own[5]}, {own[6], own[7]}};
 #pragma unroll
             for (const SplitPair &pair : pairs)
-                witness = fmaf(pair.low.x, pair.low.y, witness);
+                witness.see(pair);
 #pragma unroll
             for (int part = 0; part < SPLIT_PARTS; part++) {
                 const int down = ACROSS ? chunk : chunk / 2 * 2 + part % IN_STEP;

@@ -26,7 +26,7 @@ struct WgmmaShape {
 template <class T, bool LEFT_ACROSS, int WARPGROUPS>
 class WgmmaLoop : public WgmmaShape<WARPGROUPS> {
     using Shape = WgmmaShape<WARPGROUPS>;
-    static constexpr int STEPS = Shape::STEPS, SLICE_DEPTH = BOX / SLICES;
+    static constexpr int STEPS = Shape::STEPS;
     static constexpr Major LEFT = LEFT_ACROSS ? MN_MAJOR : K_MAJOR;
 
     template <Major RIGHT, int WIDTH>
