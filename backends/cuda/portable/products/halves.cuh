@@ -1,5 +1,4 @@
-/* A weight with a concatenated gate is read in two halves: gates and ups, side by side in a tile.
- */
+/* A weight with a concatenated gate is read in two halves, the gates and the ups. */
 #ifndef MOE_PORTABLE_PRODUCTS_HALVES_CUH
 #define MOE_PORTABLE_PRODUCTS_HALVES_CUH
 
