@@ -226,6 +226,22 @@ START_TEST(bad_offsets_and_indices_are_reported) {
 }
 END_TEST
 
+START_TEST(f32_keeps_all_its_bits) {
+    const form shape = {MOE_F32, forms[_i].width};
+    const moe_tensor identity = FILL(rows_of(shape, shape.width), 0);
+    for (int64_t i = 0; i < shape.width; i++)
+        set(identity, i * shape.width + i, 1);
+    const moe_tensor x = FILL(rows_of(shape, shape.width), 1 + 0x1p-12);
+    moe_matmul_args forward = {OP(MATMUL), .x = x, .w = identity, .out = like(x, MOE_F32)};
+    while (next_kernel(&forward.op, MOE_OK))
+        EXPECT(forward.out, 1 + 0x1p-12);
+
+    moe_matmul_wgrad_args back = {OP(MATMUL_WGRAD), .g = identity, .x = x, .dw = like(x, MOE_F32)};
+    while (next_kernel(&back.op, MOE_OK))
+        EXPECT(back.dw, 1 + 0x1p-12);
+}
+END_TEST
+
 /* Factors whose product f32 holds exactly, or that overflow it. */
 static const double exact_pairs[][2] = {{0x1.fffffep0, 1},
                                         {-0x1.55aa56p3, 0.5},
@@ -243,7 +259,7 @@ static const double exact_pairs[][2] = {{0x1.fffffep0, 1},
                                         {0x1.fep63, 0x1.02p64}};
 
 /* The outer product of (a, 1) and (b, 1), amid zeros. */
-START_TEST(f32_keeps_all_its_bits_and_its_infinities) {
+START_TEST(f32_products_are_exact_or_infinite) {
     enum { DEPTH = 40, STEP = 35 };
     const double a = exact_pairs[_i / 2][_i % 2];
     const double b = exact_pairs[_i / 2][1 - _i % 2];
@@ -351,7 +367,8 @@ Suite *products_suite(void) {
     add_loop(suite, an_empty_expert_keeps_its_bits_when_accumulating, COUNT(forms));
     add_loop(suite, no_rows_give_zero_gradients, COUNT(forms));
     add_loop(suite, bad_offsets_and_indices_are_reported, COUNT(bad_rows) * COUNT(forms));
-    add_loop(suite, f32_keeps_all_its_bits_and_its_infinities, 2 * COUNT(exact_pairs));
+    add_loop(suite, f32_keeps_all_its_bits, COUNT(forms));
+    add_loop(suite, f32_products_are_exact_or_infinite, 2 * COUNT(exact_pairs));
     add_test(suite, f32_sums_round_to_nearest);
     add_loop(suite, long_16_bit_sums_round_once, 2);
     add_loop(suite, rows_and_experts_may_be_one_expanded, 2 * COUNT(forms));
