@@ -127,6 +127,8 @@ const family small_families[] = {
     {12, PRODUCT " dtype=f32 H={9|67|200} I={9|36|67} K=1 counts={2,0,33|70,17} {|shift=1} {|values=nan}"},
     {6, "{matmul|matmul_wgrad +g_index|matmul_act} dtype={bf16|f32} H=72 I=24 bad=index"},
     {3, "matmul_wgrad" FLOATS " -dw -x -x_index +dbias {|+scale} {|+g_index} I={7|72}" SUMS},
+    /* Shallow products that the GEMM's teams activate. */
+    {8, "matmul_act" HALVES LAYOUTS " {|-h} {|+bias} H={8|35|72} I={64|67|136} K=1 counts=2,0,140"},
     /* Sums that blocks share, tables of runs, and f32 operands that are padded. */
     {4, "{act_grad|combine_wgrad} dtype={bf16|f32} T=2 K=1 {H=4099 I=4099|H=4104 I=4104}"},
     {6, WGRAD FLOATS " +dbias H=9 I=5 K=1 {T=4500 -offsets|counts=700,0,300|T=90 E=200}"},
@@ -247,6 +249,9 @@ const family large_families[] = {
     {18, "{" MATMUL "|" MATMUL_ACT "|" MATMUL_ACT_GRAD "}" HALVES " E=40 K=2"
          " {T=60 H=520 I=520|T=200 H=16 I=1000|T=900 H=8 I=712 routing=skewed}"
          " {||unrouted=30 lead=2|values=nan}"},
+    /* Tokens that outgrow L2, which the GEMM takes in passes. */
+    {4, "{matmul|matmul_act|matmul_act_grad} +index" HALVES " T=3300 H={2048|2051} I=8 K=2"
+        " {E=5|E=3 routing=skewed|E=4 unrouted=30 lead=2}"},
     /* The combine of dx, which may share a kernel with the gradient of w1. */
     {14, "experts_grad" HALVES LAYOUTS SUMS ALIGNED_LAYOUT " I=8 {T=1 H=8|T=37 H=24|T=90 H=264"
          "|T=9000 H=40} {E=5 K=2|E=20 K=9|E=3 K=1}"

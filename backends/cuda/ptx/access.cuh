@@ -24,6 +24,13 @@ DEVICE void copy_16(uint32_t to, const void *from, uint32_t zeros, bool wanted =
                  : "memory");
 }
 
+/* Likewise, but reads only the first `bytes`, and writes zeros for the rest. */
+DEVICE void copy_part_of_16(uint32_t to, const void *from, int bytes) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(bytes)
+                 : "memory");
+}
+
 /* Accesses of 16 bytes under a predicate, which the compiler cannot turn into a branch. */
 DEVICE void load_if(bool condition, uint4 &words, const void *from) {
     asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %5, 0;\n\t"

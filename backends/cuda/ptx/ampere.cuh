@@ -79,6 +79,7 @@ struct Copy {
 /* The same value, whose terms the compiler will not take apart and add again at each use. */
 DEVICE const char *settled(const char *address) {
     asm("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
     return address;
 }
 DEVICE uint32_t settled(uint32_t value) {

@@ -76,6 +76,12 @@ struct Barrier {
                      : "memory");
     }
 
+    /* Likewise, and also shows this thread's stores to those who wait. */
+    DEVICE void arrive_with_copies() {
+        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+        arrive();
+    }
+
     /* Stores 16 bytes to a block of the cluster, and arrives on this barrier there. */
     DEVICE void send(int rank, void *to, int4 value) {
         const uint32_t barrier = in_block(address(), rank);

@@ -5,7 +5,6 @@
 #define MOE_SM90_ACTIVATOR_CUH
 
 #include "mainloop.cuh"
-#include "portable/activation.cuh"
 #include "unaligned.cuh"
 
 /* The two chunks of h behind one chunk of a: gate and up, or 8 interleaved pairs. */
@@ -15,16 +14,6 @@ struct Chunks {
     template <class T>
     DEVICE float at(int i) const {
         return Vector<T, CHUNK>{i < CHUNK ? first : second}[i % CHUNK];
-    }
-};
-
-/* SwiGLU without options, which most models use, in 60% of the instructions. */
-struct PlainSwiglu {
-    DEVICE float value(float g, float u) const { return gradient(g, u, 0.0f).a; }
-
-    DEVICE ActivationGradient gradient(float g, float u, float da) const {
-        const Point f = gated_by_sigmoid<true>(g, 0.5f * g, 0.5f);
-        return {f.value * u, da * u * f.slope, da * f.value};
     }
 };
 
@@ -55,7 +44,7 @@ struct Activator {
 
     /* A part's lines of a. Each chunk is staged where its gates were. */
     DEVICE StagedLines lines_of_a(const Tile &tile, Part part) const {
-        const int column = tile.first_box * BOX >> gated();
+        const int column = tile.column >> interleaved();
         return {{product.a[part.first] + column, product.a.stride},
                 part.count,
                 least(product.width - column, tile.boxes * BOX >> gated()),

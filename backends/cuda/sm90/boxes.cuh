@@ -2,6 +2,7 @@
 #ifndef MOE_SM90_BOXES_CUH
 #define MOE_SM90_BOXES_CUH
 
+#include "portable/products/shift.cuh"
 #include "ptx/access.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -16,6 +17,24 @@ constexpr int SLICE_DEPTH = 16, SLICES = BOX / SLICE_DEPTH; /* of K: one wgmma e
 
 DEVICE uint32_t box_offset(int row, int chunk) {
     return row * BOX_ROW_BYTES + ((chunk ^ (row & 7)) << 4);
+}
+
+constexpr int HALF_LINE_CHUNKS = BOX_CHUNKS / 2;
+
+/* Moves half a line back by `shift` elements, in place. Its first chunk is at `first + down`, and
+ * the one after its last at `next`. Another lane of the warp may have the OTHER_HALF. */
+template <bool OTHER_HALF>
+DEVICE void shift_half_line(uint32_t first, uint32_t down, uint32_t next, int shift) {
+    uint4 chunks[HALF_LINE_CHUNKS + 1];
+#pragma unroll
+    for (int i = 0; i <= HALF_LINE_CHUNKS; i++)
+        chunks[i] = load_shared(i < HALF_LINE_CHUNKS ? (first ^ i * VECTOR_BYTES) + down : next);
+    if (OTHER_HALF)
+        sync_warp();
+#pragma unroll
+    for (int i = 0; i < HALF_LINE_CHUNKS; i++)
+        store_shared((first ^ i * VECTOR_BYTES) + down,
+                     shifted<uint16_t>(chunks[i], chunks[i + 1], shift));
 }
 
 /* The low word of the descriptor of consecutive boxes. It counts their address in units of 16

@@ -3,10 +3,15 @@
 
 namespace {
 
-/* As the second product of a chain. */
+/* As the first product of a chain. */
+bool can_lead(const moe_matmul_act_args &up) {
+    return !teams_activate(up) && !is_shifted(up.x, up.index);
+}
+
+/* As the second. */
 bool can_follow(const moe_matmul_args &down) {
     return moe_present(&down.offsets) && down.skip_unowned && is_16_bit(down.out) &&
-           chunked(down.out);
+           chunked(down.out) && !is_shifted(down.x, down.index);
 }
 
 /* In the spare time of a weight gradient's epilogue. */
@@ -22,7 +27,8 @@ bool can_ride(const moe_combine_args &combine, int32_t dtype) {
 bool sm90_carries(void *, const moe_kernel *kernel, const moe_op *op, const moe_kernel *own,
                   const moe_op *rider) {
     if (kernel == &sm90_matmul_act)
-        return own == &sm90_matmul && can_follow(args_of<moe_matmul_args>(rider));
+        return own == &sm90_matmul && can_lead(args_of<moe_matmul_act_args>(op)) &&
+               can_follow(args_of<moe_matmul_args>(rider));
     return kernel == &sm90_matmul_wgrad && rider->code == MOE_OP_COMBINE &&
            can_ride(args_of<moe_combine_args>(rider), args_of<moe_matmul_wgrad_args>(op).g.dtype);
 }

@@ -18,17 +18,16 @@ struct Epilogue {
     Tiles tiles = {shared};
     uint32_t received = 0; /* a bit for each team: the parity of the parts it has handed over */
 
-    /* Calls work(team, first box) on each of a tile's parts, once it is staged. */
-    template <int ROUND_BOXES = TILE_BOXES, class Work>
+    /* Calls work(team) on each of a tile's parts, once it is staged. */
+    template <class Work>
     DEVICE void drain(const Tile &tile, Work work) {
 #pragma unroll 1
-        for (int turn = 0; turn < ceil_div(tile.boxes, ROUND_BOXES) * TEAMS; turn++) {
-            const int team = turn % TEAMS;
+        for (int team = 0; team < TEAMS; team++) {
             if (tile.part(team).count == 0)
                 continue;
             shared.staged[team].wait(received >> team);
             received ^= 1 << team;
-            work(team, turn / TEAMS * ROUND_BOXES);
+            work(team);
             shared.drained[team].arrive();
             sync_warp();
         }
@@ -65,7 +64,7 @@ struct Epilogue {
     }
 
     DEVICE void store(const Product &stored, const Tile &tile) {
-        drain(tile, [&](int team, int) { store_and(stored, tile, team, [] {}); });
+        drain(tile, [&](int team) { store_and(stored, tile, team, [] {}); });
     }
 
     /* Unaligned rows take a pass for each half of h, and a last one for a, which replaces it. */
@@ -93,17 +92,44 @@ struct Epilogue {
         }
     }
 
+    DEVICE void store_activated(const Tile &tile) {
+        if (product.h.data)
+            drain(tile, [&](int team) {
+                store_and(product, tile, team, [&] {
+#pragma unroll 1
+                    for (int half = 0; half < 2 && product.unaligned; half++)
+                        store_lines(shared.c[team],
+                                    activator.lines_of_h(tile, tile.part(team), half));
+                });
+            });
+        drain(tile, [&](int team) {
+            const Part part = tile.part(team);
+            if (product.unaligned) {
+                StagedLines lines = activator.lines_of_a(tile, part);
+                lines.order = {};
+                store_lines(shared.c[team], lines);
+            } else if (epilogue_thread() == 0) {
+                fence_async_proxy();
+                for (int box = 0; box < tile.boxes / 2; box++)
+                    store_box(chain.activated_map,
+                              ragged_box(product.column(tile, 2 * box), part.first, part.count),
+                              shared_address(&shared.c[team][box]));
+                await_box_reads();
+            }
+        });
+    }
+
     template <bool INTERLEAVED, class Function>
     DEVICE void run_with(const Function &activation) {
         if (product.output == DEACTIVATE)
             return tiles.for_each([&](const Tile &tile) {
-                drain(tile, [&](int team, int) {
+                drain(tile, [&](int team) {
                     activator.template deactivate<INTERLEAVED>(tile, tile.part(team), team,
                                                                activation);
                 });
             });
         tiles.for_each([&](const Tile &tile) {
-            drain(tile, [&](int team, int) {
+            drain(tile, [&](int team) {
                 store_and(product, tile, team,
                           [&] { activate<INTERLEAVED>(tile, team, activation); });
             });
@@ -126,19 +152,22 @@ struct Epilogue {
             });
         else if (product.output == UNALIGNED)
             tiles.for_each([&](const Tile &tile) {
-                drain(tile, [&](int team, int) {
+                drain(tile, [&](int team) {
                     store_lines(shared.c[team], lines_of_c(product, tile, tile.part(team)));
                 });
             });
         else if (product.output == WIDE)
             tiles.for_each([&](const Tile &tile) {
                 ride_until_staged(tile);
-                drain<WIDE_BOXES>(tile, [&](int team, int box) {
-                    WideRound(product, shared.c[team], tile, tile.part(team), box).store<T>();
-                });
+#pragma unroll 1
+                for (int box = 0; box < tile.boxes; box += WIDE_BOXES)
+                    drain(tile, [&](int team) {
+                        WideRound(product, shared.c[team], tile, tile.part(team), box).store<T>();
+                    });
             });
-        else if (options.function == MOE_SILU && options.alpha == 1 && options.beta == 0 &&
-                 isinf(options.limit))
+        else if (product.output == ACTIVATED)
+            tiles.for_each([&](const Tile &tile) { store_activated(tile); });
+        else if (PlainSwiglu::serves(options))
             apply(PlainSwiglu());
         else
             with_activation<true>(options, apply);

@@ -20,7 +20,7 @@ constexpr int MATH_REGISTERS = 160, EPILOGUE_REGISTERS = 120, LOAD_REGISTERS = 7
 
 DEVICE void init_barriers(Shared &shared) {
     constexpr int MATH_WARPS = TEAMS * TEAM_WARPS, LOAD_WARPS = TEAMS + 1;
-    for (int stage = 0; stage < A_STAGES; stage++) {
+    for (int stage = 0; stage < RING_BARRIERS; stage++) {
         shared.loaded[stage].init(1 + TEAMS * WARP);
         shared.consumed[stage].init(CLUSTER_BLOCKS * MATH_WARPS);
     }
@@ -47,7 +47,7 @@ static __global__ __cluster_dims__(CLUSTER_BLOCKS)
     if (warp == 1 && lane_id() < chain.length) {
         const Product &product = chain.links[lane_id()];
         prefetch_map(product.b_map);
-        if (!product.index)
+        if (!product.source)
             prefetch_map(product.a_map);
     }
     sync_cluster();
@@ -76,10 +76,24 @@ static __global__ __cluster_dims__(CLUSTER_BLOCKS)
     sync_cluster();
 }
 
+/* Narrow tiles have room for more stages, and need them, as their steps are short. What is left
+ * over goes to A: gathered rows are the likelier to miss L2. */
+static void lay_out_rings(Chain &chain) {
+    uint32_t b = 0;
+    for (int link = 0; link < chain.length; link++)
+        b = most(b, chain.links[link].boxes_of(0) * BOX_BYTES);
+    const uint32_t a = chain.links[0].shifted ? sizeof(ShiftedStage) : TEAMS * BOX_BYTES;
+    uint32_t b_stages = POOL_BYTES / (a + b), a_stages = (POOL_BYTES - b_stages * b) / a;
+    chain.a_ring = {a_stages, a, 0, a_stages * a};
+    chain.b_ring = {b_stages, b, chain.a_ring.end, chain.a_ring.end + b_stages * b};
+    static_assert((POOL_BYTES - BOX_BYTES) / ((TEAMS + 1) * BOX_BYTES) < RING_BARRIERS);
+}
+
 moe_status enqueue_chain(const moe_launch *launch, Chain &chain, const MapMaker &maps,
                          int32_t dtype, Groups groups) {
     if (const moe_status status = maps.finish(launch->error))
         return status;
+    lay_out_rings(chain);
     const int64_t most_clusters = clusters_of(launch->device);
     int64_t most_tiles = 0;
     for (int link = 0; link < chain.length; link++) {

@@ -2,7 +2,10 @@
 #ifndef MOE_SM90_GEMM_SETUP_CUH
 #define MOE_SM90_GEMM_SETUP_CUH
 
+#include "estimates/workload.cuh"
+#include "plain_swiglu.cuh"
 #include "portable/products/halves.cuh"
+#include "portable/products/padding.cuh"
 #include "portable/products/partials.cuh"
 #include "tensor_map.cuh"
 #include "wide.cuh"
@@ -22,12 +25,20 @@ inline bool countable(int64_t rows, int64_t experts, int64_t m_width, int64_t n_
                INT32_MAX;
 }
 
-/* Whether x, read through `index` if there is one, can be the A operand. */
-inline bool loadable(const moe_tensor &x, const moe_tensor &index) {
-    if (!is_16_bit(x) || x.shape[0] == 0 || !mappable(x))
+/* Whether x has to be shifted into place as the A operand, read through this index or none. */
+inline bool is_shifted(const moe_tensor &x, const moe_tensor &index) {
+    return !mappable(x) || (moe_present(&index) && x.shape[1] % CHUNK != 0);
+}
+
+/* Whether x is to be the A operand as it lies. If it would be shifted for many tiles, an aligned
+ * copy costs less. */
+inline bool loadable(const moe_tensor &x, const moe_tensor &index, int64_t n_width) {
+    constexpr double SHIFTS = 3e6; /* elements in a microsecond */
+    if (!is_16_bit(x) || x.shape[0] == 0 || x.stride[0] * ELEMENT_BYTES > UINT32_MAX)
         return false;
-    return !moe_present(&index) ||
-           (x.shape[1] % CHUNK == 0 && x.stride[0] * ELEMENT_BYTES <= UINT32_MAX);
+    const int64_t rows = (moe_present(&index) ? index : x).shape[0];
+    return !is_shifted(x, index) || reads_of(rows, x.shape[1], n_width, TILE_BOXES * BOX) / SHIFTS <
+                                        Workload::copying(double(moe_elements(&x)));
 }
 
 /* Whether an epilogue can move this tensor's rows in whole chunks. An absent one needs nothing. */
@@ -42,8 +53,14 @@ inline bool in_pairs(const moe_tensor &bias, bool paired) {
            (rows_aligned(bias, sizeof(uint32_t)) && (bias.shape[1] >> paired) % 2 == 0);
 }
 
+/* Under a short k the epilogue's one warpgroup would outlast the product. */
+inline bool teams_activate(const moe_matmul_act_args &args) {
+    return is_paired(args) && PlainSwiglu::serves(args.activation) && args.w.shape[2] <= 4 * BOX;
+}
+
 inline void set_a(Product &product, MapMaker &maps, const moe_tensor &x, const moe_tensor &index) {
-    if (!moe_present(&index)) {
+    product.shifted = is_shifted(x, index);
+    if (!moe_present(&index) && !product.shifted) {
         product.a_map = maps.ragged(x);
         return;
     }

@@ -3,6 +3,7 @@
 #ifndef MOE_SM90_LOADS_CUH
 #define MOE_SM90_LOADS_CUH
 
+#include "shifted_a.cuh"
 #include "tiles.cuh"
 
 /* The coordinates of one step of an operand whose k runs along the tile's rows. */
@@ -13,7 +14,7 @@ DEVICE int4 step_of_rows(const Tile &tile, int column, int step) {
 
 /* Each block loads every other box, for both, unless they go solo. */
 DEVICE void load_b(const Chain &chain, Shared &shared) {
-    uint32_t clock = 0, stage = 0;
+    Filler filler = {shared, chain.b_ring};
     const auto load = [&](const Product &product, const Tile &tile) {
         const int steps = tile.steps, boxes = tile.boxes;
         const auto ask_for_tile = [&](bool now) {
@@ -22,7 +23,7 @@ DEVICE void load_b(const Chain &chain, Shared &shared) {
         ask_for_tile(steps < CLAIM_STEPS);
         const bool solo = tile.solo;
 #pragma unroll 1
-        for (int step = 0; step < steps; step++, clock++) {
+        for (int step = 0; step < steps; step++, filler.advance()) {
             const auto place = [&](int box) {
                 const int column = product.column(tile, box) + product.half(box) * product.n_width;
                 if (product.weight_gradient)
@@ -32,10 +33,10 @@ DEVICE void load_b(const Chain &chain, Shared &shared) {
                                                   : stack_box(column, k, tile.expert);
             };
             ask_for_tile(steps - step == CLAIM_STEPS);
-            Barrier &loaded = shared.loaded[clock % A_STAGES];
-            const uint32_t to = shared_address(&shared.b[stage]);
+            Barrier &loaded = filler.loaded();
+            const uint32_t to = shared_address(filler.boxes());
             const int4 at[] = {place(cluster_rank()), place(cluster_rank() + CLUSTER_BLOCKS)};
-            shared.await_room(clock, B_STAGES);
+            filler.await_room();
             if (elect_one()) {
                 loaded.arrive_expecting(boxes * BOX_BYTES);
                 if (solo) {
@@ -49,7 +50,6 @@ DEVICE void load_b(const Chain &chain, Shared &shared) {
                             load_box_for_pair(to + box * BOX_BYTES, product.b_map, at[i], loaded);
                 }
             }
-            stage = stage + 1 == B_STAGES ? 0 : stage + 1;
         }
     };
     Tiles tiles = {shared};
@@ -59,20 +59,19 @@ DEVICE void load_b(const Chain &chain, Shared &shared) {
 }
 
 /* A stage counts a warp's worth of arrivals for each team, however its A comes. */
-DEVICE void load_boxes_of_a(const Product &product, Shared &shared, const Tile &tile, int team,
-                            uint32_t &clock) {
+DEVICE void load_boxes_of_a(const Product &product, const Tile &tile, int team, Filler &filler) {
     const Part part = tile.part(team);
 #pragma unroll 1
-    for (int step = 0; step < tile.steps; step++, clock++) {
-        Barrier &loaded = shared.loaded[clock % A_STAGES];
+    for (int step = 0; step < tile.steps; step++, filler.advance()) {
+        Barrier &loaded = filler.loaded();
         const int4 at = product.weight_gradient
                             ? step_of_rows(tile, part.first, step)
                             : ragged_box(product.k_of(tile, step), part.first, part.count);
-        shared.await_room(clock, A_STAGES);
+        filler.await_room();
         if (elect_one()) {
             loaded.arrive_expecting(part.count ? BOX_BYTES : 0);
             if (part.count)
-                load_box(shared_address(&shared.a[clock % A_STAGES][team]), product.a_map, at,
+                load_box(shared_address(filler.boxes()) + team * BOX_BYTES, product.a_map, at,
                          loaded);
             loaded.arrive_for(WARP - 1);
         }
@@ -91,9 +90,8 @@ struct RowGather {
     static constexpr int FETCHED_STEPS = 4;
 
     const Product &product;
-    Shared &shared;
     int warp;
-    uint32_t &clock;
+    Filler &filler;
 
     DEVICE static int chunk() { return lane_id() % ROW_LANES; }
 
@@ -132,9 +130,10 @@ struct RowGather {
     /* Calls copy(the stage's first box) once there is room. */
     template <class Copy>
     DEVICE void fill(Copy copy) {
-        shared.await_room(clock, A_STAGES);
-        copy(shared_address(&shared.a[clock % A_STAGES]));
-        shared.loaded[clock++ % A_STAGES].arrive_after_copies();
+        filler.await_room();
+        copy(shared_address(filler.boxes()));
+        filler.loaded().arrive_after_copies();
+        filler.advance();
     }
 
     /* A row product. Each warp fills one team's box, from the same rows at every step. */
@@ -233,12 +232,14 @@ struct RowGather {
 
 DEVICE void load_a(const Chain &chain, Shared &shared, int team) {
     const Product &first = chain.links[0];
-    uint32_t clock = 0;
+    Filler filler = {shared, chain.a_ring};
     Tiles tiles = {shared};
-    RowGather gather = {first, shared, team, clock};
-    if (!first.index)
-        tiles.for_each(
-            [&](const Tile &tile) { load_boxes_of_a(first, shared, tile, team, clock); });
+    RowGather gather = {first, team, filler};
+    ShiftedLoads shifted(first, team, filler);
+    if (first.shifted)
+        tiles.for_each([&](const Tile &tile) { shifted.load(tile); });
+    else if (!first.index)
+        tiles.for_each([&](const Tile &tile) { load_boxes_of_a(first, tile, team, filler); });
     else if (first.weight_gradient)
         tiles.for_each([&](const Tile &tile) { gather.along_k(tile); });
     else
@@ -247,7 +248,7 @@ DEVICE void load_a(const Chain &chain, Shared &shared, int team) {
     if (chain.length > 1)
         tiles.for_each([&](const Tile &tile) {
             fence_async_global();
-            load_boxes_of_a(chain.links[1], shared, tile, team, clock);
+            load_boxes_of_a(chain.links[1], tile, team, filler);
         });
 }
 

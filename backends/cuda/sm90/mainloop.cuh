@@ -3,6 +3,8 @@
 #ifndef MOE_SM90_MAINLOOP_CUH
 #define MOE_SM90_MAINLOOP_CUH
 
+#include "plain_swiglu.cuh"
+#include "shifted_a.cuh"
 #include "tiles.cuh"
 #include "wide.cuh"
 
@@ -18,21 +20,27 @@ DEVICE uint32_t slice_offset() {
     return box_offset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
 }
 
+/* Sums, once they are rounded. */
+constexpr int BOX_PAIRS = BOX_SUMS / 2;
+template <int BOXES>
+using Pairs = uint32_t[BOXES * BOX_PAIRS];
+
 /* Where a team is in the rings of barriers. It carries over from one product to the next. */
 struct Progress {
-    uint32_t clock, b_stage, handed;
+    uint32_t clock, a_stage, b_stage, handed;
 };
 
-template <class T, Major A, Major B>
+template <class T, Major A, Major B, bool SHIFTS>
 struct MathTeam {
     static constexpr bool WEIGHT_GRADIENT = A == MN_MAJOR;
 
+    const Chain &chain;
     const Product &product;
     Shared &shared;
     int team;
     Progress &progress;
     uint32_t consumed = in_block(shared.consumed[0].address(), lane_id() % CLUSTER_BLOCKS);
-    uint32_t &clock = progress.clock, &b_stage = progress.b_stage;
+    uint32_t &clock = progress.clock, &a_stage = progress.a_stage, &b_stage = progress.b_stage;
     bool gathered = shuffle(product.index != nullptr, 0);
     /* Where this lane stages its first slice. Behind a shuffle, it is not worked out every tile. */
     uint32_t staging =
@@ -44,20 +52,21 @@ struct MathTeam {
      * the stage back. The teams issue by turns, so that one keeps the tensor cores busy while the
      * other waits for its results or stages them. Waiting within the step frees the stage soonest.
      */
-    template <class Multiply>
+    template <bool IDLE = false, class Multiply>
     DEVICE void take_step(Multiply multiply) {
-        const uint32_t a_stage = clock % A_STAGES;
-        shared.loaded[a_stage].wait(clock / A_STAGES);
-        if (gathered)
+        const uint32_t barrier = clock % RING_BARRIERS;
+        shared.loaded[barrier].wait(clock / RING_BARRIERS);
+        if (SHIFTS && !IDLE)
+            shift_box(*reinterpret_cast<ShiftedStage *>(shared.pool + a_stage), team);
+        if (SHIFTS || gathered)
             fence_async_proxy();
         await_turn(team);
-        multiply(descriptor_of(&shared.a[0][team]) + a_stage * (sizeof shared.a[0] >> 4),
-                 descriptor_of(&shared.b[0]) + b_stage * (sizeof shared.b[0] >> 4));
+        multiply(descriptor_of(shared.pool + team * BOX_BYTES) + (a_stage >> 4),
+                 descriptor_of(shared.pool) + (b_stage >> 4));
         pass_turn(1 - team);
+        clock++, a_stage = chain.a_ring.after(a_stage), b_stage = chain.b_ring.after(b_stage);
         wgmma_wait<0>();
-        arrive_in_cluster_if(lane_id() < CLUSTER_BLOCKS, consumed + a_stage * sizeof(Barrier));
-        clock++;
-        b_stage = b_stage + 1 == B_STAGES ? 0 : b_stage + 1;
+        arrive_in_cluster_if(lane_id() < CLUSTER_BLOCKS, consumed + barrier * sizeof(Barrier));
     }
 
     /* N = 256 goes as two halves, as one wgmma may not name more registers than a launch grants. */
@@ -109,19 +118,25 @@ struct MathTeam {
         }
     }
 
+    template <int BOXES>
+    DEVICE static void round(Pairs<BOXES> &pairs, const Sums<BOXES> &sums) {
+#pragma unroll
+        for (int i = 0; i < BOXES * BOX_PAIRS; i++)
+            pairs[i] = pack_pair<T>(sums[2 * i], sums[2 * i + 1]);
+    }
+
     /* Box j gets columns 64j to 64j + 63: along its rows, or transposed, as its rows. */
     template <int BOXES, bool TRANSPOSE>
-    DEVICE void stage(const Sums<BOXES> &sums) const {
+    DEVICE void stage(const Pairs<BOXES> &pairs) const {
+        const uint32_t first = opaque(staging);
 #pragma unroll
         for (int box = 0; box < BOXES; box++) {
 #pragma unroll
             for (int chunk = 0; chunk < BOX_CHUNKS; chunk += 2) {
-                const float *s = &sums[4 * (box * BOX_CHUNKS + chunk)];
+                const uint32_t *p = &pairs[box * BOX_PAIRS + 2 * chunk];
                 const uint32_t row =
-                    TRANSPOSE ? staging + chunk * CHUNK * BOX_ROW_BYTES : staging ^ chunk * 16;
-                store_matrices<TRANSPOSE>(row + box * BOX_BYTES,
-                                          {pack_pair<T>(s[0], s[1]), pack_pair<T>(s[2], s[3]),
-                                           pack_pair<T>(s[4], s[5]), pack_pair<T>(s[6], s[7])});
+                    TRANSPOSE ? first + chunk * CHUNK * BOX_ROW_BYTES : first ^ chunk * 16;
+                store_matrices<TRANSPOSE>(row + box * BOX_BYTES, {p[0], p[1], p[2], p[3]});
             }
         }
     }
@@ -165,25 +180,49 @@ struct MathTeam {
         shared.staged[team].arrive();
     }
 
+    /* Hands over h, if it is wanted, and then a. */
+    template <int BOXES>
+    DEVICE void activate(const Pairs<BOXES> &h) {
+        if (product.h.data)
+            hand_over([&] { stage<BOXES, false>(h); });
+        Pairs<BOXES / 2> a;
+#pragma unroll
+        for (int i = 0; i < BOXES / 2 * BOX_PAIRS; i++) {
+            const uint32_t *gates = &h[i / BOX_PAIRS * BOX_PAIRS + i];
+            const float2 g = unpack_pair<T>(gates[0]), u = unpack_pair<T>(gates[BOX_PAIRS]);
+            a[i] = pack_pair<T>(PlainSwiglu().value(g.x, u.x), PlainSwiglu().value(g.y, u.y));
+        }
+        hand_over([&] { stage<BOXES / 2, false>(a); });
+    }
+
     template <int BOXES, bool TRANSPOSE>
     DEVICE void finish(const Sums<BOXES> &sums) {
-        if (product.output != WIDE)
-            return hand_over([&] { stage<BOXES, TRANSPOSE>(sums); });
+        if (product.output == WIDE) {
 #pragma unroll
-        for (int box = 0; box < BOXES; box += WIDE_BOXES)
-            hand_over([&] { stage_wide<BOXES, TRANSPOSE>(sums, box); });
+            for (int box = 0; box < BOXES; box += WIDE_BOXES)
+                hand_over([&] { stage_wide<BOXES, TRANSPOSE>(sums, box); });
+            return;
+        }
+        Pairs<BOXES> pairs;
+        round<BOXES>(pairs, sums);
+        if constexpr (!WEIGHT_GRADIENT && BOXES % 2 == 0)
+            if (product.output == ACTIVATED)
+                return activate<BOXES>(pairs);
+        hand_over([&] { stage<BOXES, TRANSPOSE>(pairs); });
     }
 
     template <int BOXES>
     DEVICE void take(const Tile &tile, int steps) {
         const bool biased = !WEIGHT_GRADIENT && product.bias.data && tile.m == 0;
         uint32_t bias[BOXES];
-        if (biased)
+        if (biased && !SHIFTS)
             fetch_bias(tile, bias);
 
         Sums<BOXES> sums;
         multiply<BOXES>(sums, steps);
         pin_sums(sums);
+        if (biased && SHIFTS) /* which has no registers to hold it meanwhile */
+            fetch_bias(tile, bias);
         if (biased)
             add_bias(sums, bias);
 
@@ -195,14 +234,14 @@ struct MathTeam {
 
     DEVICE void operator()(const Tile &tile) {
         const int steps = tile.steps, boxes = tile.boxes;
-        clock = shuffle(clock, 0), b_stage = shuffle(b_stage, 0);
+        clock = shuffle(clock, 0), a_stage = shuffle(a_stage, 0), b_stage = shuffle(b_stage, 0);
         const bool idle = tile.part(team).count == 0;
         if (__builtin_expect(!idle && steps > 0 && boxes == 4, true)) {
             take<4>(tile, steps);
         } else if (idle) {
 #pragma unroll 1
             for (int step = 0; step < steps; step++)
-                take_step([](uint32_t, uint32_t) {});
+                take_step<true>([](uint32_t, uint32_t) {});
         } else if (steps == 0) {
             for (int box = 0; box < boxes; box += product.output == WIDE ? WIDE_BOXES : TILE_BOXES)
                 hand_over([&] { stage_zeros(); });
@@ -216,23 +255,33 @@ struct MathTeam {
     }
 };
 
-template <class T>
-DEVICE void do_math(const Chain &chain, Shared &shared, int team) {
+template <class T, bool SHIFTS>
+DEVICE void multiply_chain(const Chain &chain, Shared &shared, int team) {
     Tiles tiles = {shared};
-    Progress progress = {};
-    if (team == 1)
-        pass_turn(0);
+    Progress progress = {0, chain.a_ring.begin, chain.b_ring.begin, 0};
     if (chain.links[0].weight_gradient)
         return tiles.for_each(
-            MathTeam<T, MN_MAJOR, MN_MAJOR>{chain.links[0], shared, team, progress});
+            MathTeam<T, MN_MAJOR, MN_MAJOR, SHIFTS>{chain, chain.links[0], shared, team, progress});
 #pragma unroll 1
-    for (int link = 0; link < chain.length; link++) {
+    for (int link = 0; link < (SHIFTS ? 1 : chain.length); link++) {
         const Product &product = chain.links[link];
         if (product.b_major == K_MAJOR)
-            tiles.for_each(MathTeam<T, K_MAJOR, K_MAJOR>{product, shared, team, progress});
+            tiles.for_each(
+                MathTeam<T, K_MAJOR, K_MAJOR, SHIFTS>{chain, product, shared, team, progress});
         else
-            tiles.for_each(MathTeam<T, K_MAJOR, MN_MAJOR>{product, shared, team, progress});
+            tiles.for_each(
+                MathTeam<T, K_MAJOR, MN_MAJOR, SHIFTS>{chain, product, shared, team, progress});
     }
+}
+
+template <class T>
+DEVICE void do_math(const Chain &chain, Shared &shared, int team) {
+    if (team == 1)
+        pass_turn(0);
+    if (chain.links[0].shifted)
+        multiply_chain<T, true>(chain, shared, team);
+    else
+        multiply_chain<T, false>(chain, shared, team);
 }
 
 #endif

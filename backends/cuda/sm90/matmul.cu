@@ -1,5 +1,6 @@
 /* The products whose m runs along rows: matmul, and the two with an activation fused. */
 #include "gemm_setup.cuh"
+#include "portable/products/differentiate.cuh"
 
 namespace {
 
@@ -13,8 +14,8 @@ struct RowFactors {
     int experts() const { return int(w.shape[0]); }
 
     bool acceptable(const void *device) const {
-        return is_hopper(device) && loadable(x, index) && mappable(as_stored(w)) &&
-               countable(rows, experts(), 1, w.shape[1]) && w.shape[2] <= INT32_MAX / 2 &&
+        return is_hopper(device) && loadable(x, index, w.shape[1]) && mappable(as_stored(w)) &&
+               countable(rows, experts(), 1, w.shape[1]) && w.shape[2] <= INT32_MAX / 4 &&
                in_pairs(bias, paired) && halves_aligned(w, paired);
     }
 
@@ -31,6 +32,17 @@ struct RowFactors {
                                      scratch_bytes());
     }
 
+    /* An expert's rows are in the order of their tokens. So if each pass over the experts takes a
+     * share of their rows, its tokens stay in L2 for all the experts that read them. */
+    int passes() const {
+        constexpr int64_t CACHED_BYTES = 6 << 20, MOST_PASSES = 32;
+        if (!moe_present(&index) || rows < 2 * x.shape[0] ||
+            moe_elements(&w) * ELEMENT_BYTES > 2 * CACHED_BYTES)
+            return 1;
+        const int64_t wanted = moe_elements(&x) * ELEMENT_BYTES / CACHED_BYTES;
+        return int(most<int64_t>(least(least(wanted, rows / experts() / TILE_M), MOST_PASSES), 1));
+    }
+
     Product cut(const void *device) const {
         Product product = {};
         product.rows = int(rows);
@@ -38,6 +50,7 @@ struct RowFactors {
         product.k_width = int(w.shape[2]);
         product.paired = paired;
         product.runs = runs;
+        product.passes = passes();
         product.run_steps = ceil_div(ceil_div(product.k_width, BOX), runs);
         product.m_tiles = int(ceil_div(rows, TILE_M));
         cut_n(product, most<int64_t>(product.m_tiles * runs, least(rows, experts()) / 2),
@@ -105,7 +118,7 @@ moe_status run_matmul_act(const moe_launch *launch, const moe_op *op) {
     MapMaker maps(launch);
     Chain chain = {{rows.describe(launch->device, maps)}, 1};
     Product &product = chain.links[0];
-    product.output = ACTIVATE;
+    product.output = teams_activate(args) ? ACTIVATED : ACTIVATE;
     product.activation = args.activation;
     product.width = int(args.a.shape[1]);
     product.a = rows_of<uint16_t>(args.a);
@@ -118,6 +131,8 @@ moe_status run_matmul_act(const moe_launch *launch, const moe_op *op) {
         product.c_maps[i] = maps.ragged(half);
         half.mem.offset += uint64_t(product.n_width) * ELEMENT_BYTES;
     }
+    if (product.output == ACTIVATED && !product.unaligned)
+        chain.activated_map = maps.ragged(args.a);
     if (launch->rider) {
         const auto &down = args_of<moe_matmul_args>(launch->rider);
         chain.links[1] = operands(launch->device, down).describe(launch->device, maps);
@@ -137,22 +152,20 @@ RowFactors operands(const moe_matmul_act_grad_args &args) {
 int64_t accepts_matmul_act_grad(void *device, const moe_op *op) {
     const auto &args = args_of<moe_matmul_act_grad_args>(op);
     const RowFactors rows = operands(args);
-    if (!rows.acceptable(device) || args.w.shape[1] % CHUNK || !chunked(args.h) ||
-        !chunked(args.dh) || !chunked(args.scaled_a))
+    if (!rows.acceptable(device) || !Differentiate::takes_vectors(args))
         return MOE_DECLINE;
     return rows.scratch_bytes() +
            rows.cut(device).n_tiles * moe_elements(&args.dscale) * int64_t(sizeof(float));
 }
 
 __global__ void add_parts(float *dscale, const float *parts, int part_count, int rows,
-                          const Schedule *schedule) {
+                          Groups groups) {
     await_earlier_kernels();
     const int row = int(blockIdx.x * blockDim.x + threadIdx.x);
     if (row >= rows)
         return;
     float sum = 0;
-    if (!schedule || (schedule->count > 0 && row >= schedule->bands[0].begin &&
-                      row < schedule->bands[schedule->count - 1].end))
+    if (!groups.offsets || (row >= groups.offsets[0] && row < groups.offsets[groups.experts]))
         for (int part = 0; part < part_count; part++)
             sum += parts[int64_t(part) * rows + row];
     dscale[row] = sum;
@@ -179,7 +192,7 @@ moe_status run_matmul_act_grad(const moe_launch *launch, const moe_op *op) {
         return status;
     return enqueue(launch, add_parts, unsigned(ceil_div(rows.rows, THREADS)), THREADS, 0,
                    data_of<float>(args.dscale), parts, product.n_tiles, int(rows.rows),
-                   chain.schedule);
+                   rows.groups());
 }
 
 } // namespace

@@ -5,12 +5,11 @@ namespace {
 
 int64_t accepts(void *device, const moe_op *op) {
     const auto &args = args_of<moe_matmul_wgrad_args>(op);
-    if (!is_hopper(device) || !moe_present(&args.dw) || moe_present(&args.dbias) ||
-        (moe_present(&args.g_index) && moe_present(&args.x_index)))
+    if (!is_hopper(device) || !moe_present(&args.dw) || moe_present(&args.dbias))
         return MOE_DECLINE;
     const WeightGradient gradient = WeightGradient::of(args);
     const moe_tensor stored = as_stored(args.dw);
-    if (!loadable(gradient.a, gradient.index) || !mappable(gradient.b) ||
+    if (!gradient.loads_a() || gradient.copied() > 0 ||
         !countable(gradient.rows, stored.shape[0], gradient.c.shape[1], gradient.c.shape[2]))
         return MOE_DECLINE;
     const int runs = gradient.runs(device, args.offsets).limit;

@@ -5,8 +5,8 @@
 
 namespace {
 
-void pad_rows(moe_tensor &rows, const moe_tensor &index, Padding &padding) {
-    if (moe_present(&rows) && !loadable(rows, index))
+void pad_rows(moe_tensor &rows, const moe_tensor &index, int64_t n_width, Padding &padding) {
+    if (!loadable(rows, index, n_width))
         padding.widen(rows);
 }
 
@@ -17,7 +17,7 @@ void pad_weight(moe_tensor &w, const moe_tensor &x, const moe_tensor &index, Pad
 
 template <class Args>
 void pad_forward(Args &args, Padding &padding) {
-    pad_rows(args.x, args.index, padding);
+    pad_rows(args.x, args.index, args.w.shape[1], padding);
     const bool paired = is_paired(args);
     if (halves_aligned(args.w, paired))
         pad_weight(args.w, args.x, args.index, padding);
@@ -28,16 +28,19 @@ void pad_forward(Args &args, Padding &padding) {
 }
 
 void pad_backward(moe_matmul_act_grad_args &args, Padding &padding) {
-    pad_rows(args.g, args.index, padding);
+    pad_rows(args.g, args.index, args.w.shape[1], padding);
     pad_weight(args.w, args.g, args.index, padding);
 }
 
 void pad_factors(moe_matmul_wgrad_args &args, Padding &padding) {
-    if (gathered_first(args) > 0)
-        is_transposed(args.dw) ? padding.gather(args.g, args.g_index, args.offsets)
-                               : padding.gather(args.x, args.x_index, args.offsets);
-    pad_rows(args.g, args.g_index, padding);
-    pad_rows(args.x, args.x_index, padding);
+    if (!moe_present(&args.dw))
+        return;
+    const WeightGradient gradient = WeightGradient::of(args);
+    const bool g_is_a = &gradient.a == &args.g;
+    moe_tensor &b = g_is_a ? args.x : args.g, &b_index = g_is_a ? args.x_index : args.g_index;
+    if (gradient.copied() > 0)
+        moe_present(&b_index) ? padding.gather(b, b_index, args.offsets) : padding.align(b);
+    pad_rows(g_is_a ? args.g : args.x, gradient.index, gradient.c.shape[2], padding);
 }
 
 template <const moe_kernel &GEMM, class Arguments>

@@ -8,7 +8,7 @@
  *
  * A tile is 256 x 256 of C, and belongs to a cluster of two blocks. Each of their four math
  * warpgroups takes one part of 64 along m. They all share B, which the blocks multicast to each
- * other. Each has its own A, and only A can be gathered. */
+ * other. Each has its own A, and only A can be gathered or unaligned. */
 #ifndef MOE_SM90_PRODUCT_CUH
 #define MOE_SM90_PRODUCT_CUH
 
@@ -35,6 +35,7 @@ enum Output {
     STORE,      /* rounded to 16 bits */
     UNALIGNED,  /* likewise, to rows that the copy engine cannot address */
     ACTIVATE,   /* likewise as h, if it is wanted, and their activation as a */
+    ACTIVATED,  /* the same, but the math teams activate: under a short k they have the time */
     DEACTIVATE, /* they are da, for the activation's gradient */
     WIDE        /* unrounded: for results in f32, and results that accumulate */
 };
@@ -75,8 +76,8 @@ struct Tile {
     uint8_t boxes;
     bool solo;
     uint8_t counts[TEAMS];
-    int first;     /* along m, of the first team */
-    int first_box; /* along n */
+    int first;  /* along m, of the first team */
+    int column; /* along n */
 
     DEVICE Part part(int team) const {
         return team ? Part{first + team_spacing(solo), counts[1]} : Part{first, counts[0]};
@@ -88,6 +89,7 @@ struct Product {
     CUtensorMap c_maps[2]; /* the second is for the up half of a concatenated h */
 
     bool weight_gradient;
+    bool shifted; /* A has rows of any alignment */
     Major b_major;
     int rows;
     int m_width; /* of a weight gradient */
@@ -98,9 +100,10 @@ struct Product {
     bool paired;                 /* B's boxes come by turns from the gate half and the up half */
 
     bool eager;          /* tiles are claimed in advance */
+    int passes;          /* over the experts, each of which takes a part of the gathered tokens */
     int runs, run_steps; /* k may be cut into runs that each give their own C */
 
-    /* A gathered A. */
+    /* An A that is gathered, or shifted, or both. */
     const int32_t *index;
     const char *source;
     uint32_t source_stride; /* bytes */
@@ -125,12 +128,16 @@ struct Product {
     const float *scale;
     float *dscale_parts; /* [n_tiles, rows] */
 
+    __host__ __device__ int boxes_of(int n) const {
+        return tile_boxes + (n < wider_tiles ? 1 + paired : 0);
+    }
+
     /* Of a row product. */
     DEVICE int k_of(const Tile &tile, int step) const { return (tile.m * run_steps + step) * BOX; }
 
     /* The first column of a box, within its half if boxes are paired. */
     DEVICE int column(const Tile &tile, int box) const {
-        return ((tile.first_box + box) >> paired) * BOX;
+        return tile.column + (box >> paired) * BOX;
     }
 
     /* Whether C is a matrix for each expert or run, and not one of rows that may end anywhere. */
@@ -139,17 +146,29 @@ struct Product {
     DEVICE int half(int box) const { return box & int(paired); }
 };
 
+/* The stages of one operand, in bytes of Shared::pool. */
+struct Ring {
+    uint32_t stages, stage_bytes, begin, end;
+
+    DEVICE uint32_t after(uint32_t stage) const {
+        return stage + stage_bytes == end ? begin : stage + stage_bytes;
+    }
+};
+
 /* What one launch does. A second product reads the rows that the first leaves, tile by tile as
  * they are finished, so no cluster idles between the two. It has the same offsets, gathers nothing,
- * and only stores its result. */
+ * and only stores its result. Neither product of two is shifted. */
 struct Chain {
     Product links[2];
     int length;
+    Ring a_ring, b_ring;
     Schedule *schedule; /* null without offsets */
     uint32_t *finished; /* for each tile of rows, how much of the first product is done */
 
     Combine<uint16_t> rider; /* for the epilogue's spare time */
     int rider_tokens;
+
+    CUtensorMap activated_map; /* of a, if the teams activate */
 
     /* An expert's tiles start in different runs of TILE_M rows, and after earlier experts' do. */
     DEVICE uint32_t *finished_of(const Tile &tile) const {
@@ -173,30 +192,41 @@ DEVICE int4 stack_box(int column, int row, int expert) { return {column, row, ex
 
 /* ---- Shared memory ---- */
 
-/* A takes one more stage than B: gathered rows are the likelier to miss L2. Step s uses the
- * barriers s % A_STAGES. */
-constexpr int A_STAGES = 4, B_STAGES = 3;
+constexpr int SWIZZLE_BYTES = 1024; /* its period, to which boxes are aligned */
+constexpr int POOL_BYTES = 162 * SWIZZLE_BYTES;
+constexpr int RING_BARRIERS = 8; /* step s uses the barriers s % RING_BARRIERS */
 constexpr int TILE_SLOTS = 4;
 
-struct alignas(1024) Box {
+struct alignas(SWIZZLE_BYTES) Box {
     char bytes[BOX_BYTES];
 };
 
 struct Shared {
-    Box a[A_STAGES][TEAMS];
-    Box b[B_STAGES][TILE_BOXES];
     Box c[TEAMS][TILE_BOXES];
+    char pool[POOL_BYTES];
     uint4 tiles[TILE_SLOTS][2];
-    Barrier loaded[A_STAGES], consumed[A_STAGES];
+    Barrier loaded[RING_BARRIERS], consumed[RING_BARRIERS];
     Barrier staged[TEAMS], drained[TEAMS];
     Barrier posted[TILE_SLOTS], taken[TILE_SLOTS], wanted;
     uint32_t rider_claimed;
+};
 
-    /* Waits until both blocks are done with the step that came `stages` before this one. */
-    DEVICE void await_room(uint32_t step, int stages) const {
-        const uint32_t earlier = step - stages;
-        consumed[earlier % A_STAGES].wait(earlier / A_STAGES);
+/* A load warp's way round a ring. */
+struct Filler {
+    Shared &shared;
+    const Ring &ring;
+    uint32_t clock = 0, stage = ring.begin;
+
+    DEVICE char *boxes() const { return shared.pool + stage; }
+    DEVICE Barrier &loaded() const { return shared.loaded[clock % RING_BARRIERS]; }
+
+    /* Waits until both blocks are done with what the stage held before. */
+    DEVICE void await_room() const {
+        const uint32_t earlier = clock - ring.stages;
+        shared.consumed[earlier % RING_BARRIERS].wait(earlier / RING_BARRIERS);
     }
+
+    DEVICE void advance() { clock++, stage = ring.after(stage); }
 };
 
 struct Groups {

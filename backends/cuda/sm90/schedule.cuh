@@ -34,33 +34,46 @@ DEVICE void for_each_group(Groups groups, int rows, uint32_t *fault, Visit visit
     }
 }
 
-/* Lists a band for each tile of rows. */
+/* Lists a band for each tile of rows. A block lists one pass, which has a share of every expert's.
+ */
 static __global__ void schedule_rows(Schedule *schedule, uint32_t *finished, Groups groups,
                                      int rows, uint32_t *fault) {
     using Scan = cub::BlockScan<int, SCHEDULE_THREADS, cub::BLOCK_SCAN_WARP_SCANS>;
     __shared__ Scan::TempStorage storage;
     await_earlier_kernels();
-    const int counters = finished ? rows / TILE_M + groups.experts : 0;
+    const uint32_t pass = blockIdx.x, passes = gridDim.x;
+    const int counters = finished && pass == 0 ? rows / TILE_M + groups.experts : 0;
     for (int i = int(threadIdx.x); i < counters; i += SCHEDULE_THREADS)
         finished[i] = 0;
-    int count = 0;
-    for_each_group(groups, rows, fault, [&](Band group) {
+    const auto tiles_before = [&](Band group, uint32_t number) {
         const bool wanted = group.expert != UNOWNED || groups.zero_unowned;
-        const int tiles = wanted ? int(ceil_div(uint32_t(group.end - group.begin), TILE_M)) : 0;
+        const uint32_t tiles = wanted ? ceil_div(uint32_t(group.end - group.begin), TILE_M) : 0;
+        return int((tiles * number + passes / 2) / passes);
+    };
+    int count = 0;
+    const auto place_of = [&](int tiles) {
         int first, total;
         Scan(storage).ExclusiveSum(tiles, first, total);
-        first += count;
         count += total;
+        return count - total + first;
+    };
+    if (pass > 0)
+        for_each_group(groups, rows, fault,
+                       [&](Band group) { place_of(tiles_before(group, pass)); });
+    for_each_group(groups, rows, fault, [&](Band group) {
+        const int skipped = tiles_before(group, pass);
+        const int tiles = tiles_before(group, pass + 1) - skipped, first = place_of(tiles);
         /* Every band reads the weights again, so one tile more does not start another. */
         const int band_tiles = ceil_div(tiles, most((tiles + BAND_TILES / 2) / BAND_TILES, 1));
         for (int tile = 0; tile < tiles; tile += band_tiles) {
-            const int begin = group.begin + tile * TILE_M;
-            const int end = begin + least(group.end - begin, band_tiles * TILE_M);
-            for (int i = tile; i < least(tile + band_tiles, tiles); i++)
-                schedule->bands[first + i] = {group.expert, begin, end, first + tile};
+            const int length = least(band_tiles, tiles - tile);
+            const int begin = group.begin + (skipped + tile) * TILE_M;
+            const int end = begin + least(group.end - begin, length * TILE_M);
+            for (int i = 0; i < length; i++)
+                schedule->bands[first + tile + i] = {group.expert, begin, end, first + tile};
         }
     });
-    if (threadIdx.x == 0) {
+    if (threadIdx.x == 0 && pass == passes - 1) {
         schedule->claimed = 0;
         schedule->count = count;
     }
@@ -121,7 +134,7 @@ static __global__ void schedule_runs(Schedule *schedule, Runs runs, uint32_t *fa
 inline moe_status enqueue_schedule(const moe_launch *launch, const Chain &chain, Groups groups) {
     const Product &first = chain.links[0];
     if (!first.weight_gradient)
-        return enqueue(launch, schedule_rows, 1, SCHEDULE_THREADS, 0, chain.schedule,
+        return enqueue(launch, schedule_rows, first.passes, SCHEDULE_THREADS, 0, chain.schedule,
                        chain.finished, groups, first.rows, first.fault);
     if (first.runs > 1)
         return enqueue(launch, schedule_runs, 1, WARP, 0, chain.schedule, groups.runs, first.fault);

@@ -71,8 +71,9 @@ struct Poster {
     /* Completes a tile for one block, and sends it there. */
     DEVICE void send(const Product &product, const Tile &tile, int rank) const {
         const int n = tile.n + rank * tile.solo, unit = 1 + product.paired;
-        const int boxes = product.tile_boxes + (n < product.wider_tiles ? unit : 0);
+        const int boxes = product.boxes_of(n);
         const int first_box = n * product.tile_boxes + least(n, product.wider_tiles) * unit;
+        const int column = (first_box >> product.paired) * BOX;
         const int steps = tile.expert == UNOWNED    ? 0
                           : product.weight_gradient ? ceil_div(uint32_t(tile.end - tile.begin), BOX)
                                                     : product.run_steps;
@@ -86,7 +87,7 @@ struct Poster {
                                  {tile.expert, tile.begin, tile.end, tile.m | n << 16});
         shared.posted[slot].send(rank, &shared.tiles[slot][1],
                                  {steps, boxes | tile.solo << 8 | count(0) << 16 | count(1) << 24,
-                                  whole.first + before, first_box});
+                                  whole.first + before, column});
     }
 
     DEVICE void post(const Product &product, const Tile &tile) {

@@ -3,37 +3,34 @@
 #define MOE_SM90_WEIGHT_GRADIENT_CUH
 
 #include "gemm_setup.cuh"
-
-/* The elements of the factor that runs along the stored rows of dw, if a copy is to gather it.
- *
- * The GEMM can gather only one factor, as A. If that runs along the rows of an unaligned dw, those
- * are stored in short lines, at half the speed, which matters where dw is the larger. */
-inline int64_t gathered_first(const moe_matmul_wgrad_args &args) {
-    const bool transposed = is_transposed(args.dw);
-    const moe_tensor &index = transposed ? args.g_index : args.x_index;
-    if (!moe_present(&args.dw) || !moe_present(&index))
-        return 0;
-    const int64_t elements = index.shape[0] * (transposed ? args.g : args.x).shape[1];
-    const bool both = moe_present(&args.g_index) && moe_present(&args.x_index);
-    const bool in_short_lines =
-        !chunked(as_stored(args.dw)) && 4 * elements < moe_elements(&args.dw);
-    return both || in_short_lines ? elements : 0;
-}
+#include "portable/products/bias_gradient.cuh"
 
 struct WeightGradient {
-    const moe_tensor &a, &index, &b;
+    const moe_tensor &a, &index, &b, &b_index;
     moe_tensor c; /* dw as [experts, m, n] */
     int64_t rows;
 
-    /* A is the gathered operand. Or else B runs along the rows of a dw that threads must store, or
-     * else A is the wider one, since a tile can be narrow only along n. */
+    /* Either factor can be A. */
     static WeightGradient of(const moe_matmul_wgrad_args &args) {
-        const bool g_suits = chunked(as_stored(args.dw)) || !moe_present(&args.offsets)
-                                 ? args.g.shape[1] > args.x.shape[1]
-                                 : args.dw.stride[2] == 1;
-        if (moe_present(&args.g_index) || (!moe_present(&args.x_index) && g_suits))
-            return {args.g, args.g_index, args.x, args.dw, args.x.shape[0]};
-        return {args.x, args.x_index, args.g, moe_transposed(args.dw), args.g.shape[0]};
+        const int64_t rows = row_count(args);
+        const WeightGradient g_first = {args.g, args.g_index, args.x, args.x_index, args.dw, rows};
+        const WeightGradient x_first = {
+            args.x, args.x_index, args.g, args.g_index, moe_transposed(args.dw), rows};
+        return g_first.drawbacks() < x_first.drawbacks() ? g_first : x_first;
+    }
+
+    bool loads_a() const { return loadable(a, index, c.shape[2]); }
+
+    /* The elements of B, if it needs a copy that is gathered and aligned. */
+    int64_t copied() const { return moe_present(&b_index) || !mappable(b) ? rows * c.shape[2] : 0; }
+
+    /* In elements that take as long to copy. If A runs along the rows of an unaligned dw, those are
+     * stored in short lines, at half the speed. And a tile can be narrow only along n. */
+    int64_t drawbacks() const {
+        const bool short_lines = is_transposed(c) && c.shape[0] > 1 && !chunked(as_stored(c));
+        const bool narrow = !moe_present(&index) && c.shape[1] < c.shape[2];
+        return copied() + (short_lines ? moe_elements(&c) / 4 : 0) +
+               (narrow ? rows * c.shape[2] / 8 : 0);
     }
 
     /* How the rows are cut to occupy the clusters. A limit of 1 leaves each expert's together. */

@@ -16,6 +16,10 @@ inline void copy_16(uint32_t to, const void *from, uint32_t zeros, bool wanted =
         nvidia::start_copy(to, from, 16, zeros ? 0 : 16);
 }
 
+inline void copy_part_of_16(uint32_t to, const void *from, int bytes) {
+    nvidia::start_copy(to, from, 16, bytes);
+}
+
 inline void load_if(bool condition, uint4 &words, const void *from) {
     if (condition)
         words = *static_cast<const uint4 *>(from);

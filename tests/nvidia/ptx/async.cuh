@@ -29,6 +29,7 @@ struct Barrier : nvidia::Mbarrier {
     void arrive_expecting(int expected) { count(1, expected); }
     void arrive_for(int threads) { count(threads, 0); }
     void arrive_after_copies() { nvidia::arrive_after_copies(*this); }
+    void arrive_with_copies() { arrive_after_copies(); }
 
     void arrive(bool condition = true) {
         if (condition)

@@ -65,61 +65,94 @@ struct Differentiate : PlainEpilogue {
         finish_in<THREADS, T, SinglesShare<T>>(run, number);
     }
 
+    /* Brings the tile's h into the cache: finish_in reads too little ahead to hide memory. */
+    template <int THREADS, class T>
+    DEVICE void request_h(Range rows, Range outputs) const {
+        constexpr int LINE = 64 / sizeof(T);
+        const int each = options.gate_layout == MOE_GATE_INTERLEAVED ? 2 : 1;
+        const int halves = options.gate_layout == MOE_GATE_CONCATENATED ? 2 : 1;
+        const int last = each * outputs.count - 1, half = int(threadIdx.x) % halves;
+#pragma unroll 1
+        for (int row = int(threadIdx.x) / halves; row < rows.count; row += THREADS / halves) {
+            const T *from =
+                row_of<T>(h, rows.begin + row) + each * outputs.begin + half * pieces.width;
+#pragma unroll 1
+            for (int at = 0; at < last + LINE; at += LINE)
+                prefetch(from + least(at, last));
+        }
+    }
+
+    /* Each thread leaves its term of a row's dscale in place of its first sum there. */
     template <int THREADS, class T, class Share>
     DEVICE void finish_in(Run run, int number) const {
         constexpr int N = Share::N;
         const Share share(options.gate_layout, pieces.width, pieces[number]);
         const RowLanes lanes = share.lanes;
-        const int top = lanes.top, step = lanes.step<THREADS>();
-        const int rows = run.expert >= 0 && share.exists ? run.rows.count : 0;
+        const int step = lanes.step<THREADS>(), first_row = run.rows.begin + lanes.top;
+        const int turns =
+            run.expert >= 0 && share.exists ? lanes.turns<THREADS>(run.rows.count) : 0;
+        if (run.expert >= 0 && run.rows.count > step)
+            request_h<THREADS, T>(run.rows, pieces[number]);
 
-        /* The loop below reads only one row ahead, which hides the cache but not memory. */
-#pragma unroll 1
-        for (int row = top + step; row < rows; row += step)
-            share.request(row_of<T>(h, run.rows.begin + row));
+        const T *h_row = row_of<T>(h, first_row);
+        T *dh_row = row_of<T>(dh, first_row), *a_row = row_of<T>(scaled_a, first_row);
+        float *const terms = sum_at(lanes.top, Share::first_sum(lanes.own));
         typename Share::Inputs next = {};
         float next_scale = 1.0f;
-        const auto read = [&](int row) {
-            if (row >= rows)
+        const auto read = [&](int turn) {
+            if (turn >= turns)
                 return;
-            next = share.read(row_of<T>(h, run.rows.begin + row));
-            next_scale = scale ? scale[run.rows.begin + row] : 1.0f;
+            next = share.read(h_row);
+            next_scale = scale ? scale[first_row + turn * step] : 1.0f;
+            h_row += step * h.stride;
         };
-        read(top);
-
+        read(0);
         with_activation<sizeof(T) == 2>(options, [&](auto activation) {
-        /* Whole warps take each turn, as they share the sum. */
 #pragma unroll 1
-            for (int row = top; row - top < run.rows.count; row += step) {
-                const auto inputs = next;
+            for (int turn = 0; turn < turns; turn++) {
+                const Gates<N> gates = share.gates_of(next);
                 const float row_scale = next_scale;
-                read(row + step);
-                float dscale = 0.0f;
-                if (row < rows) {
-                    const Gates<N> gates = share.gates_of(inputs);
-                    Gates<N> d;
-                    float da[N], a[N];
-                    share.read_sums(row - top, da);
+                read(turn + 1);
+                Gates<N> d;
+                float da[N], a[N], dscale = 0.0f;
+                share.read_sums(turn * step, da);
 #pragma unroll
-                    for (int i = 0; i < N; i++) {
-                        const auto gradient =
-                            activation.gradient(gates.g[i], gates.u[i], row_scale * da[i]);
-                        d.g[i] = gradient.dg;
-                        d.u[i] = gradient.du;
-                        a[i] = row_scale * gradient.a;
-                        dscale = share.has(i) ? fmaf(da[i], gradient.a, dscale) : dscale;
-                    }
-                    share.write_h(row_of<T>(dh, run.rows.begin + row), d);
-                    if (scaled_a.data)
-                        share.write_a(row_of<T>(scaled_a, run.rows.begin + row), a);
+                for (int i = 0; i < N; i++) {
+                    const auto gradient =
+                        activation.gradient(gates.g[i], gates.u[i], row_scale * da[i]);
+                    d.g[i] = gradient.dg;
+                    d.u[i] = gradient.du;
+                    a[i] = row_scale * gradient.a;
+                    dscale = share.has(i) ? fmaf(da[i], gradient.a, dscale) : dscale;
                 }
-                if (!partials.data)
-                    continue;
-                dscale = warp_sum(dscale, 1 << lanes.shift);
-                if (lanes.own == 0 && row < run.rows.count)
-                    partials[number][run.rows.begin + row] = dscale;
+                terms[turn * step * TILE] = dscale;
+                share.write_h(dh_row, d);
+                if (scaled_a.data)
+                    share.write_a(a_row, a);
+                dh_row += step * dh.stride, a_row += step * scaled_a.stride;
             }
         });
+        if (partials.data)
+            add_terms<THREADS, Share>(run, number, run.expert >= 0 ? share.busy_lanes() : 0);
+    }
+
+    /* Four lanes take a row. */
+    template <int THREADS, class Share>
+    DEVICE void add_terms(Run run, int number, int terms) const {
+        constexpr int LANES = 4;
+        __syncthreads();
+#pragma unroll 1
+        for (int top = 0; top < run.rows.count; top += THREADS / LANES) {
+            const int row = top + int(threadIdx.x) / LANES, own = int(threadIdx.x) % LANES;
+            float sum = 0.0f;
+#pragma unroll
+            for (int i = 0; i < TILE / Share::N; i += LANES)
+                if (row < run.rows.count && own + i < terms)
+                    sum += *sum_at(row, Share::first_sum(own + i));
+            sum = warp_sum(sum, LANES);
+            if (own == 0 && row < run.rows.count)
+                partials[number][run.rows.begin + row] = sum;
+        }
     }
 };
 

@@ -18,20 +18,16 @@ struct VectorShare {
     GateLayout<T, N> layout;
     RowLanes lanes;
     bool exists;
-    int in_tile, column, in_h;
+    int count, in_tile, column, in_h;
 
     DEVICE VectorShare(int32_t gate_layout, int width, Range outputs)
         : layout(gate_layout, width), lanes(outputs.count / N),
-          exists(lanes.own * N < outputs.count), in_tile(lanes.own * N),
+          exists(lanes.own * N < outputs.count), count(outputs.count), in_tile(lanes.own * N),
           column(outputs.begin + in_tile), in_h(column << layout.interleaved) {}
 
     DEVICE bool has(int) const { return true; }
-
-    DEVICE void request(const T *h) const {
-        prefetch(h + in_h);
-        if (layout.gated)
-            prefetch(h + in_h + layout.to_other);
-    }
+    DEVICE static int first_sum(int lane) { return lane * N; }
+    DEVICE int busy_lanes() const { return count / N; }
 
     DEVICE Inputs read(const T *h) const { return layout.load(h + in_h); }
     DEVICE Gates<N> gates_of(const Inputs &h) const { return layout.gates_of(h); }
@@ -67,7 +63,8 @@ struct VectorShare {
     }
 };
 
-/* The lanes of a row take its outputs by turns. */
+/* The lanes of a row take its outputs by turns. Working out addresses is much of the time, so a row
+ * takes one of its own, and each element one instruction more. */
 template <class T>
 struct SinglesShare {
     static constexpr int N = TILE / WARP;
@@ -75,7 +72,7 @@ struct SinglesShare {
         T g[N], u[N];
     };
 
-    int each, to_up; /* h's columns from one gate to the next, and to its up if there is one */
+    uint32_t each, to_up; /* h's columns from one gate to the next, and to its up if there is one */
     Range outputs;
     RowLanes lanes;
     bool exists;
@@ -86,22 +83,28 @@ struct SinglesShare {
           lanes(ceil_div(outputs.count, N)), exists(has(0)) {}
 
     DEVICE int in_tile(int i) const { return lanes.own + (i << lanes.shift); }
-    DEVICE int column(int i) const { return outputs.begin + in_tile(i); }
     DEVICE bool has(int i) const { return in_tile(i) < outputs.count; }
+    DEVICE static int first_sum(int lane) { return lane; }
+    DEVICE int busy_lanes() const { return least(outputs.count, 1 << lanes.shift); }
 
-    DEVICE void request(const T *h) const {
-        const T *const gate = h + each * (outputs.begin + least(lanes.own * N, outputs.count - 1));
-        prefetch(gate);
-        prefetch(gate + to_up);
+    /* Calls body(i, that output's element) in a row whose outputs lie `pitch` elements apart. */
+    template <class Body>
+    DEVICE void for_each(const T *row, uint32_t pitch, Body body) const {
+        const char *first = settled(
+            reinterpret_cast<const char *>(row + uint32_t(outputs.begin + lanes.own) * pitch));
+        const uint32_t apart = settled(pitch * uint32_t(sizeof(T)) << lanes.shift);
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            T *const element = (T *)(first + uint64_t(apart) * i);
+            if (has(i))
+                body(i, *element);
+        }
     }
 
     DEVICE Inputs read(const T *h) const {
-        Inputs inputs;
-#pragma unroll
-        for (int i = 0; i < N; i++) {
-            inputs.g[i] = has(i) ? h[each * column(i)] : T{};
-            inputs.u[i] = has(i) && to_up ? (h + to_up)[each * column(i)] : from_float<T>(1.0f);
-        }
+        Inputs inputs = {};
+        for_each(h, each, [&](int i, T &gate) { inputs.g[i] = gate; });
+        for_each(h + to_up, each, [&](int i, T &up) { inputs.u[i] = up; });
         return inputs;
     }
 
@@ -109,18 +112,14 @@ struct SinglesShare {
         Gates<N> gates;
 #pragma unroll
         for (int i = 0; i < N; i++)
-            gates.g[i] = to_float(h.g[i]), gates.u[i] = to_float(h.u[i]);
+            gates.g[i] = to_float(h.g[i]), gates.u[i] = to_up ? to_float(h.u[i]) : 1.0f;
         return gates;
     }
 
     DEVICE void write_h(T *to, const Inputs &h) const {
-#pragma unroll
-        for (int i = 0; i < N; i++) {
-            if (has(i))
-                to[each * column(i)] = h.g[i];
-            if (has(i) && to_up)
-                (to + to_up)[each * column(i)] = h.u[i];
-        }
+        for_each(to, each, [&](int i, T &gate) { gate = h.g[i]; });
+        if (to_up)
+            for_each(to + to_up, each, [&](int i, T &up) { up = h.u[i]; });
     }
 
     DEVICE void write_h(T *to, const Gates<N> &gates) const {
@@ -132,27 +131,27 @@ struct SinglesShare {
     }
 
     DEVICE void write_a(T *to, const float (&a)[N]) const {
+        T rounded[N];
 #pragma unroll
         for (int i = 0; i < N; i++)
-            if (has(i))
-                to[column(i)] = from_float<T>(a[i]);
+            rounded[i] = from_float<T>(a[i]);
+        for_each(to, 1, [&](int i, T &element) { element = rounded[i]; });
     }
 
-    DEVICE void read_sums(int down, float (&sums)[N]) const {
+    DEVICE void read_sums(int down, float (&values)[N]) const {
 #pragma unroll
         for (int i = 0; i < N; i++)
-            SumsColumn<1>(lanes.top, in_tile(i)).read(down, sums + i);
+            SumsColumn<1>(lanes.top, in_tile(i)).read(down, values + i);
     }
 
     DEVICE Inputs round_sums(int down) const {
-        const int up_in_tile = each > 1 ? 1 : HALF_TILE;
+        const int up_in_tile = each > 1 ? 1 : to_up ? HALF_TILE : 0;
         Inputs h;
 #pragma unroll
         for (int i = 0; i < N; i++) {
-            float g, u = 1.0f;
+            float g, u;
             SumsColumn<1>(lanes.top, each * in_tile(i)).read(down, &g);
-            if (to_up)
-                SumsColumn<1>(lanes.top, each * in_tile(i) + up_in_tile).read(down, &u);
+            SumsColumn<1>(lanes.top, each * in_tile(i) + up_in_tile).read(down, &u);
             h.g[i] = from_float<T>(g), h.u[i] = from_float<T>(u);
         }
         return h;

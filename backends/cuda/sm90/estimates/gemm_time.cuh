@@ -10,7 +10,8 @@ struct GemmCut {
     int64_t m_width, n_width;
     double matrices, mean_depth, longest_depth;
     bool adds_runs;
-    double gathered = 0; /* elements, of a copy of the right factor */
+    bool shifts;
+    double copied; /* elements */
 };
 
 /* `out` has the results, with contiguous rows. */
@@ -18,6 +19,7 @@ inline double gemm_microseconds(const void *device, const Workload &work, const 
                                 const moe_tensor &out) {
     /* The launch, and that of a schedule; a tile; a step, and each box of it. */
     constexpr double LAUNCH = 3.9, SCHEDULE = 2.3, START = 0.81, STEP = 0.26, STEP_BOX = 0.085;
+    constexpr double SHIFT = 0.1; /* in a step */
     /* A box's way out, and how much longer it takes in these cases. */
     constexpr double RESULT = 0.31, OFF_SECTORS = 1.7, IN_F32 = 3.1, IN_ODD_F32 = 6.3;
     constexpr double FINISH[FINISHES] = {1, 1, 2.2, 8.7};
@@ -42,18 +44,13 @@ inline double gemm_microseconds(const void *device, const Workload &work, const 
         result = RESULT * (out.shape[out.rank - 1] % QUAD == 0 ? IN_F32 : IN_ODD_F32);
     result *= FINISH[apart ? STORES : work.finish] * boxes;
     const auto multiplying = [&](double depth) {
-        return START + ceil(depth / BOX) * (STEP + STEP_BOX * boxes);
+        return START + ceil(depth / BOX) * (STEP + cut.shifts * SHIFT + STEP_BOX * boxes);
     };
     const double busy =
         most(ceil(tiles / clusters_of(device)) * hypot(multiplying(cut.mean_depth), result),
              multiplying(cut.longest_depth));
-    const auto unaligned = [](Workload::Stored factor) {
-        return factor.aligned ? 0 : factor.elements;
-    };
     return LAUNCH + (moe_present(&work.offsets) ? SCHEDULE : 0) + hypot(busy, work.streaming()) +
-           result + work.adding_dscale() +
-           Workload::copying(unaligned(work.left) +
-                             (cut.gathered > 0 ? cut.gathered : unaligned(work.right))) +
+           result + work.adding_dscale() + Workload::copying(cut.copied) +
            (cut.adds_runs ? Workload::adding(cut.matrices * double(cut.m_width * cut.n_width))
                           : 0) +
            (apart ? APART * work.sums() : 0);
@@ -63,22 +60,28 @@ inline double gemm_microseconds(const void *device, const Workload &work,
                                 const RowOperands &operands, const moe_tensor &out) {
     const int runs = row_runs(device, operands.index, operands.offsets, operands.w, out);
     const double depth = double(work.depth) / runs;
-    return gemm_microseconds(device, work,
-                             {work.rows, work.width, double(runs), depth, depth, runs > 1}, out);
+    const bool loads = loadable(operands.x, operands.index, work.width);
+    return gemm_microseconds(
+        device, work,
+        {work.rows, work.width, double(runs), depth, depth, runs > 1,
+         loads && is_shifted(operands.x, operands.index),
+         (loads ? 0 : work.left.elements) + (work.right.aligned ? 0 : work.right.elements)},
+        out);
 }
 
 inline double gemm_microseconds(const void *device, const Workload &work,
                                 const moe_matmul_wgrad_args &args) {
     const WeightGradient gradient = WeightGradient::of(args);
     const Runs runs = gradient.runs(device, args.offsets);
-    const bool cuts = runs.limit > 1;
+    const bool cuts = runs.limit > 1, loads = gradient.loads_a();
     const double matrices = double(cuts ? runs.likely() : work.experts);
     const double depth = double(work.rows) / matrices;
     const double longest =
         !runs.grouped && cuts ? depth : least(work.busiest(), cuts ? runs.length : INFINITY);
     return gemm_microseconds(device, work,
                              {gradient.c.shape[1], gradient.c.shape[2], matrices, depth, longest,
-                              cuts, double(gathered_first(args))},
+                              cuts, loads && is_shifted(gradient.a, gradient.index),
+                              double(gradient.copied() + (loads ? 0 : moe_elements(&gradient.a)))},
                              as_stored(args.dw));
 }
 

@@ -8,7 +8,6 @@
 
 #include "../boxes.cuh"
 #include "../hopper.cuh"
-#include "portable/products/shift.cuh"
 #include "portable/products/tile.cuh"
 #include "ptx/access.cuh"
 
@@ -32,8 +31,7 @@ template <int EDGE, int STEPS, int COUNT>
 class Lines {
     using Boxes = LineBoxes<EDGE, STEPS>;
     static constexpr int AT_ONCE = WARP / BOX_CHUNKS, COPIES = COUNT / AT_ONCE;
-    static constexpr int PART_CHUNKS = BOX_CHUNKS / 2, PART = PART_CHUNKS * CHUNK;
-    static constexpr int SHIFT_BITS = 4;
+    static constexpr int PART = BOX / 2, SHIFT_BITS = 4;
 
     const Operand &operand;
     const bool across;
@@ -134,22 +132,13 @@ class Lines {
     /* Half of this lane's line in one step. */
     DEVICE void shift_part(int step, uint32_t half) const {
         const int shift = int(shifts >> (across ? step * SHIFT_BITS : 0) >> 1 & (CHUNK - 1));
-        const uint32_t first = opaque(place_of(own(), half * PART_CHUNKS));
+        const uint32_t first = opaque(place_of(own(), half * HALF_LINE_CHUNKS));
         const uint32_t down = step * Boxes::STEP_BYTES;
         const uint32_t next =
             half > 0 && (across || step == STEPS - 1)
                 ? ninth(step)
-                : (first ^ PART_CHUNKS * VECTOR_BYTES) + down + half * Boxes::STEP_BYTES;
-        uint4 chunks[PART_CHUNKS + 1];
-#pragma unroll
-        for (int i = 0; i <= PART_CHUNKS; i++)
-            chunks[i] = load_shared(i < PART_CHUNKS ? (first ^ i * VECTOR_BYTES) + down : next);
-        if (COUNT < WARP)
-            sync_warp();
-#pragma unroll
-        for (int i = 0; i < PART_CHUNKS; i++)
-            store_shared((first ^ i * VECTOR_BYTES) + down,
-                         shifted<uint16_t>(chunks[i], chunks[i + 1], shift));
+                : (first ^ HALF_LINE_CHUNKS * VECTOR_BYTES) + down + half * Boxes::STEP_BYTES;
+        shift_half_line<(COUNT < WARP)>(first, down, next, shift);
     }
 
     /* The lines of the rows that are not safe go by elements: compute-sanitizer lets no copy pass
