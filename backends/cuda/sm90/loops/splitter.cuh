@@ -24,8 +24,8 @@ struct SplitPair {
         parts[HIGH] = truncate_pair(one, other);
         const float2 rest = {one - high_of(one), other - high_of(other)};
         parts[MIDDLE] = pack_pair<bf16>(rest.x, rest.y);
-        const float2 low = {rest.x - __uint_as_float(parts[MIDDLE] << 16),
-                            rest.y - high_of(__uint_as_float(parts[MIDDLE]))};
+        const float2 middle = unpack_pair<bf16>(parts[MIDDLE]);
+        const float2 low = {rest.x - middle.x, rest.y - middle.y};
         parts[LOW] = __byte_perm(__float_as_uint(low.x), __float_as_uint(low.y), 0x7632);
     }
 };
