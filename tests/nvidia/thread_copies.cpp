@@ -23,8 +23,9 @@ void start_copy(uint32_t to, const void *from, int bytes, int read) {
     standin::require(to % bytes == 0 && (read == 0 || uintptr_t(from) % bytes == 0),
                      "a copy is aligned to its size");
     Copy copy = {standin::shared_pointer(to, bytes), bytes, {}};
-    if (read > 0)
-        memcpy(copy.data, from, read);
+    if (read > 0) /* compute-sanitizer, too, counts the bytes that a copy leaves out */
+        memcpy(copy.data, from, bytes);
+    memset(copy.data + read, 0, bytes - read);
     memset(copy.to, 0xff, bytes);
     own_copies().start(copy);
 }

@@ -92,6 +92,7 @@ struct Epilogue {
         }
     }
 
+    /* The teams hand over h and a apart, so every tile must have steps. */
     DEVICE void store_activated(const Tile &tile) {
         if (product.h.data)
             drain(tile, [&](int team) {
@@ -165,7 +166,7 @@ struct Epilogue {
                         WideRound(product, shared.c[team], tile, tile.part(team), box).store<T>();
                     });
             });
-        else if (product.output == ACTIVATED)
+        else if (product.output == TEAMS_ACTIVATE)
             tiles.for_each([&](const Tile &tile) { store_activated(tile); });
         else if (PlainSwiglu::serves(options))
             apply(PlainSwiglu());

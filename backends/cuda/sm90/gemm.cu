@@ -20,9 +20,9 @@ constexpr int MATH_REGISTERS = 160, EPILOGUE_REGISTERS = 120, LOAD_REGISTERS = 7
 
 DEVICE void init_barriers(Shared &shared) {
     constexpr int MATH_WARPS = TEAMS * TEAM_WARPS, LOAD_WARPS = TEAMS + 1;
-    for (int stage = 0; stage < RING_BARRIERS; stage++) {
-        shared.loaded[stage].init(1 + TEAMS * WARP);
-        shared.consumed[stage].init(CLUSTER_BLOCKS * MATH_WARPS);
+    for (int i = 0; i < RING_BARRIERS; i++) {
+        shared.loaded[i].init(1 + TEAMS * WARP);
+        shared.consumed[i].init(CLUSTER_BLOCKS * MATH_WARPS);
     }
     for (int team = 0; team < TEAMS; team++) {
         shared.staged[team].init(TEAM_THREADS);

@@ -37,6 +37,8 @@ inline bool loadable(const moe_tensor &x, const moe_tensor &index, int64_t n_wid
     if (!is_16_bit(x) || x.shape[0] == 0 || x.stride[0] * ELEMENT_BYTES > UINT32_MAX)
         return false;
     const int64_t rows = (moe_present(&index) ? index : x).shape[0];
+    if (is_shifted(x, index) && least(x.shape[1], x.stride[0]) < CHUNK)
+        return false;
     return !is_shifted(x, index) || reads_of(rows, x.shape[1], n_width, TILE_BOXES * BOX) / SHIFTS <
                                         Workload::copying(double(moe_elements(&x)));
 }

@@ -235,9 +235,8 @@ DEVICE void load_a(const Chain &chain, Shared &shared, int team) {
     Filler filler = {shared, chain.a_ring};
     Tiles tiles = {shared};
     RowGather gather = {first, team, filler};
-    ShiftedLoads shifted(first, team, filler);
     if (first.shifted)
-        tiles.for_each([&](const Tile &tile) { shifted.load(tile); });
+        tiles.for_each(ShiftedLoads(first, team, filler));
     else if (!first.index)
         tiles.for_each([&](const Tile &tile) { load_boxes_of_a(first, tile, team, filler); });
     else if (first.weight_gradient)

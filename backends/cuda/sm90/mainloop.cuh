@@ -27,10 +27,10 @@ using Pairs = uint32_t[BOXES * BOX_PAIRS];
 
 /* Where a team is in the rings of barriers. It carries over from one product to the next. */
 struct Progress {
-    uint32_t clock, a_stage, b_stage, handed;
+    uint32_t clock, a_offset, b_offset, handed;
 };
 
-template <class T, Major A, Major B, bool SHIFTS>
+template <class T, Major A, Major B, bool SHIFTED>
 struct MathTeam {
     static constexpr bool WEIGHT_GRADIENT = A == MN_MAJOR;
 
@@ -40,7 +40,7 @@ struct MathTeam {
     int team;
     Progress &progress;
     uint32_t consumed = in_block(shared.consumed[0].address(), lane_id() % CLUSTER_BLOCKS);
-    uint32_t &clock = progress.clock, &a_stage = progress.a_stage, &b_stage = progress.b_stage;
+    uint32_t &clock = progress.clock, &a_offset = progress.a_offset, &b_offset = progress.b_offset;
     bool gathered = shuffle(product.index != nullptr, 0);
     /* Where this lane stages its first slice. Behind a shuffle, it is not worked out every tile. */
     uint32_t staging =
@@ -56,15 +56,15 @@ struct MathTeam {
     DEVICE void take_step(Multiply multiply) {
         const uint32_t barrier = clock % RING_BARRIERS;
         shared.loaded[barrier].wait(clock / RING_BARRIERS);
-        if (SHIFTS && !IDLE)
-            shift_box(*reinterpret_cast<ShiftedStage *>(shared.pool + a_stage), team);
-        if (SHIFTS || gathered)
+        if (SHIFTED && !IDLE)
+            shift_box(*reinterpret_cast<ShiftedStage *>(shared.pool + a_offset), team);
+        if (SHIFTED || gathered)
             fence_async_proxy();
         await_turn(team);
-        multiply(descriptor_of(shared.pool + team * BOX_BYTES) + (a_stage >> 4),
-                 descriptor_of(shared.pool) + (b_stage >> 4));
+        multiply(descriptor_of(shared.pool + team * BOX_BYTES) + (a_offset >> 4),
+                 descriptor_of(shared.pool) + (b_offset >> 4));
         pass_turn(1 - team);
-        clock++, a_stage = chain.a_ring.after(a_stage), b_stage = chain.b_ring.after(b_stage);
+        clock++, a_offset = chain.a_ring.after(a_offset), b_offset = chain.b_ring.after(b_offset);
         wgmma_wait<0>();
         arrive_in_cluster_if(lane_id() < CLUSTER_BLOCKS, consumed + barrier * sizeof(Barrier));
     }
@@ -206,7 +206,7 @@ struct MathTeam {
         Pairs<BOXES> pairs;
         round<BOXES>(pairs, sums);
         if constexpr (!WEIGHT_GRADIENT && BOXES % 2 == 0)
-            if (product.output == ACTIVATED)
+            if (product.output == TEAMS_ACTIVATE)
                 return activate<BOXES>(pairs);
         hand_over([&] { stage<BOXES, TRANSPOSE>(pairs); });
     }
@@ -215,13 +215,13 @@ struct MathTeam {
     DEVICE void take(const Tile &tile, int steps) {
         const bool biased = !WEIGHT_GRADIENT && product.bias.data && tile.m == 0;
         uint32_t bias[BOXES];
-        if (biased && !SHIFTS)
+        if (biased && !SHIFTED)
             fetch_bias(tile, bias);
 
         Sums<BOXES> sums;
         multiply<BOXES>(sums, steps);
         pin_sums(sums);
-        if (biased && SHIFTS) /* which has no registers to hold it meanwhile */
+        if (biased && SHIFTED) /* which has no registers to hold it meanwhile */
             fetch_bias(tile, bias);
         if (biased)
             add_bias(sums, bias);
@@ -234,7 +234,7 @@ struct MathTeam {
 
     DEVICE void operator()(const Tile &tile) {
         const int steps = tile.steps, boxes = tile.boxes;
-        clock = shuffle(clock, 0), a_stage = shuffle(a_stage, 0), b_stage = shuffle(b_stage, 0);
+        clock = shuffle(clock, 0), a_offset = shuffle(a_offset, 0), b_offset = shuffle(b_offset, 0);
         const bool idle = tile.part(team).count == 0;
         if (__builtin_expect(!idle && steps > 0 && boxes == 4, true)) {
             take<4>(tile, steps);
@@ -255,22 +255,22 @@ struct MathTeam {
     }
 };
 
-template <class T, bool SHIFTS>
+template <class T, bool SHIFTED>
 DEVICE void multiply_chain(const Chain &chain, Shared &shared, int team) {
     Tiles tiles = {shared};
     Progress progress = {0, chain.a_ring.begin, chain.b_ring.begin, 0};
     if (chain.links[0].weight_gradient)
-        return tiles.for_each(
-            MathTeam<T, MN_MAJOR, MN_MAJOR, SHIFTS>{chain, chain.links[0], shared, team, progress});
+        return tiles.for_each(MathTeam<T, MN_MAJOR, MN_MAJOR, SHIFTED>{chain, chain.links[0],
+                                                                       shared, team, progress});
 #pragma unroll 1
-    for (int link = 0; link < (SHIFTS ? 1 : chain.length); link++) {
+    for (int link = 0; link < (SHIFTED ? 1 : chain.length); link++) {
         const Product &product = chain.links[link];
         if (product.b_major == K_MAJOR)
             tiles.for_each(
-                MathTeam<T, K_MAJOR, K_MAJOR, SHIFTS>{chain, product, shared, team, progress});
+                MathTeam<T, K_MAJOR, K_MAJOR, SHIFTED>{chain, product, shared, team, progress});
         else
             tiles.for_each(
-                MathTeam<T, K_MAJOR, MN_MAJOR, SHIFTS>{chain, product, shared, team, progress});
+                MathTeam<T, K_MAJOR, MN_MAJOR, SHIFTED>{chain, product, shared, team, progress});
     }
 }
 

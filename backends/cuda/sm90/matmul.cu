@@ -118,7 +118,7 @@ moe_status run_matmul_act(const moe_launch *launch, const moe_op *op) {
     MapMaker maps(launch);
     Chain chain = {{rows.describe(launch->device, maps)}, 1};
     Product &product = chain.links[0];
-    product.output = teams_activate(args) ? ACTIVATED : ACTIVATE;
+    product.output = teams_activate(args) ? TEAMS_ACTIVATE : ACTIVATE;
     product.activation = args.activation;
     product.width = int(args.a.shape[1]);
     product.a = rows_of<uint16_t>(args.a);
@@ -131,7 +131,7 @@ moe_status run_matmul_act(const moe_launch *launch, const moe_op *op) {
         product.c_maps[i] = maps.ragged(half);
         half.mem.offset += uint64_t(product.n_width) * ELEMENT_BYTES;
     }
-    if (product.output == ACTIVATED && !product.unaligned)
+    if (product.output == TEAMS_ACTIVATE && !product.unaligned)
         chain.activated_map = maps.ragged(args.a);
     if (launch->rider) {
         const auto &down = args_of<moe_matmul_args>(launch->rider);

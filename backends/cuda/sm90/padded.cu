@@ -38,7 +38,7 @@ void pad_factors(moe_matmul_wgrad_args &args, Padding &padding) {
     const WeightGradient gradient = WeightGradient::of(args);
     const bool g_is_a = &gradient.a == &args.g;
     moe_tensor &b = g_is_a ? args.x : args.g, &b_index = g_is_a ? args.x_index : args.g_index;
-    if (gradient.copied() > 0)
+    if (gradient.copied_elements() > 0)
         moe_present(&b_index) ? padding.gather(b, b_index, args.offsets) : padding.align(b);
     pad_rows(g_is_a ? args.g : args.x, gradient.index, gradient.c.shape[2], padding);
 }

@@ -32,12 +32,12 @@ constexpr int BAND_TILES = 8;
 
 /* Where the sums go. */
 enum Output {
-    STORE,      /* rounded to 16 bits */
-    UNALIGNED,  /* likewise, to rows that the copy engine cannot address */
-    ACTIVATE,   /* likewise as h, if it is wanted, and their activation as a */
-    ACTIVATED,  /* the same, but the math teams activate: under a short k they have the time */
-    DEACTIVATE, /* they are da, for the activation's gradient */
-    WIDE        /* unrounded: for results in f32, and results that accumulate */
+    STORE,          /* rounded to 16 bits */
+    UNALIGNED,      /* likewise, to rows that the copy engine cannot address */
+    ACTIVATE,       /* likewise as h, if it is wanted, and their activation as a */
+    TEAMS_ACTIVATE, /* the same, but the math teams activate: under a short k they have the time */
+    DEACTIVATE,     /* they are da, for the activation's gradient */
+    WIDE            /* unrounded: for results in f32, and results that accumulate */
 };
 
 /* A run of rows that one expert owns. */
@@ -150,14 +150,14 @@ struct Product {
 struct Ring {
     uint32_t stages, stage_bytes, begin, end;
 
-    DEVICE uint32_t after(uint32_t stage) const {
-        return stage + stage_bytes == end ? begin : stage + stage_bytes;
+    DEVICE uint32_t after(uint32_t offset) const {
+        return offset + stage_bytes == end ? begin : offset + stage_bytes;
     }
 };
 
 /* What one launch does. A second product reads the rows that the first leaves, tile by tile as
  * they are finished, so no cluster idles between the two. It has the same offsets, gathers nothing,
- * and only stores its result. Neither product of two is shifted. */
+ * and only stores its result. Neither is shifted, and the epilogue activates. */
 struct Chain {
     Product links[2];
     int length;
@@ -215,9 +215,9 @@ struct Shared {
 struct Filler {
     Shared &shared;
     const Ring &ring;
-    uint32_t clock = 0, stage = ring.begin;
+    uint32_t clock = 0, offset = ring.begin;
 
-    DEVICE char *boxes() const { return shared.pool + stage; }
+    DEVICE char *boxes() const { return shared.pool + offset; }
     DEVICE Barrier &loaded() const { return shared.loaded[clock % RING_BARRIERS]; }
 
     /* Waits until both blocks are done with what the stage held before. */
@@ -226,7 +226,7 @@ struct Filler {
         shared.consumed[earlier % RING_BARRIERS].wait(earlier / RING_BARRIERS);
     }
 
-    DEVICE void advance() { clock++, stage = ring.after(stage); }
+    DEVICE void advance() { clock++, offset = ring.after(offset); }
 };
 
 struct Groups {

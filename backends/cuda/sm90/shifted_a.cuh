@@ -1,7 +1,7 @@
 /* How the GEMM reads an A whose rows start anywhere.
  *
  * A load warp copies the nine aligned chunks that cover each line of its team's box, and the team
- * shifts them into place while the other multiplies. */
+ * shifts them into place while the other multiplies. The first may start before the line does. */
 #ifndef MOE_SM90_SHIFTED_A_CUH
 #define MOE_SM90_SHIFTED_A_CUH
 
@@ -19,6 +19,12 @@ class ShiftedLoads {
     const Product &product;
     const int team;
     Filler &filler;
+    const int width = product.weight_gradient ? product.m_width : product.k_width;
+
+    /* compute-sanitizer lets no copy pass the end of a tensor, even with bytes that it leaves out.
+     * So the chunk in which A ends is read once, by elements. No other row ends there. */
+    const char *last_chunk;
+    uint4 last_words;
 
     /* These loads have no condition of a lane's, or the compiler would wait for them at once. */
     DEVICE void look_up(int (&entries)[HALVES], int first_row) const {
@@ -36,10 +42,13 @@ class ShiftedLoads {
         const uint64_t address = place + uint64_t(uint32_t(source)) * product.source_stride;
         const auto *chunk = reinterpret_cast<const char *>(address & -uint64_t(VECTOR_BYTES));
         const int lead = int(address % VECTOR_BYTES);
-        if (NEAR_END)
-            copy_part_of_16(to, chunk, source < 0 ? 0 : most(least(left + lead, VECTOR_BYTES), 0));
+        const bool zeros = source < 0 || (NEAR_END && left + lead <= 0);
+        if (!NEAR_END || zeros)
+            copy_16(to, chunk, zeros);
+        else if (chunk != last_chunk)
+            copy_part_of_16(to, chunk, least(left + lead, VECTOR_BYTES));
         else
-            copy_16(to, chunk, source < 0);
+            store_shared(to, last_words);
         return lead;
     }
 
@@ -74,10 +83,21 @@ class ShiftedLoads {
 
   public:
     DEVICE ShiftedLoads(const Product &product, int team, Filler &filler)
-        : product(product), team(team), filler(filler) {}
+        : product(product), team(team), filler(filler) {
+        const char *const last_row =
+            product.source + int64_t(product.source_rows - 1) * product.source_stride;
+        const uint16_t *const end = reinterpret_cast<const uint16_t *>(last_row) + width;
+        const int count = shift_of(end);
+        uint32_t words[CHUNK / 2] = {};
+#pragma unroll
+        for (int i = 0; i < CHUNK - 1; i++)
+            words[i / 2] |= i < count ? uint32_t(end[i - count]) << i % 2 * 16 : 0;
+        last_chunk = reinterpret_cast<const char *>(end - count);
+        last_words = {words[0], words[1], words[2], words[3]};
+    }
 
     /* From step to step, a weight gradient's lines move down the rows, and others along them. */
-    DEVICE void load(const Tile &tile) {
+    DEVICE void operator()(const Tile &tile) {
         const Part part = tile.part(team);
         const bool down = product.weight_gradient;
         Range rows =
@@ -96,7 +116,7 @@ class ShiftedLoads {
                 rows = after(rows, BOX);
                 look_up(entries, rows.begin);
             }
-            const int left = ((down ? product.m_width : product.k_width) - column) * 2;
+            const int left = (width - column) * int(sizeof(uint16_t));
             filler.await_room();
             if (part.count > 0 && left >= BOX_ROW_BYTES + VECTOR_BYTES)
                 fill<false>(sources, column, left);

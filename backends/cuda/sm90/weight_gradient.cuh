@@ -22,14 +22,16 @@ struct WeightGradient {
     bool loads_a() const { return loadable(a, index, c.shape[2]); }
 
     /* The elements of B, if it needs a copy that is gathered and aligned. */
-    int64_t copied() const { return moe_present(&b_index) || !mappable(b) ? rows * c.shape[2] : 0; }
+    int64_t copied_elements() const {
+        return moe_present(&b_index) || !mappable(b) ? rows * c.shape[2] : 0;
+    }
 
     /* In elements that take as long to copy. If A runs along the rows of an unaligned dw, those are
      * stored in short lines, at half the speed. And a tile can be narrow only along n. */
     int64_t drawbacks() const {
         const bool short_lines = is_transposed(c) && c.shape[0] > 1 && !chunked(as_stored(c));
         const bool narrow = !moe_present(&index) && c.shape[1] < c.shape[2];
-        return copied() + (short_lines ? moe_elements(&c) / 4 : 0) +
+        return copied_elements() + (short_lines ? moe_elements(&c) / 4 : 0) +
                (narrow ? rows * c.shape[2] / 8 : 0);
     }
 

@@ -78,11 +78,12 @@ inline double gemm_microseconds(const void *device, const Workload &work,
     const double depth = double(work.rows) / matrices;
     const double longest =
         !runs.grouped && cuts ? depth : least(work.busiest(), cuts ? runs.length : INFINITY);
-    return gemm_microseconds(device, work,
-                             {gradient.c.shape[1], gradient.c.shape[2], matrices, depth, longest,
-                              cuts, loads && is_shifted(gradient.a, gradient.index),
-                              double(gradient.copied() + (loads ? 0 : moe_elements(&gradient.a)))},
-                             as_stored(args.dw));
+    return gemm_microseconds(
+        device, work,
+        {gradient.c.shape[1], gradient.c.shape[2], matrices, depth, longest, cuts,
+         loads && is_shifted(gradient.a, gradient.index),
+         double(gradient.copied_elements() + (loads ? 0 : moe_elements(&gradient.a)))},
+        as_stored(args.dw));
 }
 
 #endif
