@@ -250,7 +250,7 @@ const family large_families[] = {
          " {T=60 H=520 I=520|T=200 H=16 I=1000|T=900 H=8 I=712 routing=skewed}"
          " {||unrouted=30 lead=2|values=nan}"},
     /* Tokens that outgrow L2, which the GEMM takes in passes. */
-    {4, "{matmul|matmul_act|matmul_act_grad} +index" HALVES " T=3300 H={2048|2051} I=8 K=2"
+    {4, "{matmul|matmul_act|matmul_act_grad} +index" HALVES " T=6200 H={2048|2051} I=8 K=2"
         " {E=5|E=3 routing=skewed|E=4 unrouted=30 lead=2}"},
     /* The combine of dx, which may share a kernel with the gradient of w1. */
     {14, "experts_grad" HALVES LAYOUTS SUMS ALIGNED_LAYOUT " I=8 {T=1 H=8|T=37 H=24|T=90 H=264"

@@ -120,7 +120,7 @@ struct Activator {
         constexpr int WARP_ROWS = BOX / EPILOGUE_WARPS, BATCH = 4;
         const int row_shift = line_shift(tile.boxes * BOX), row_lanes = 1 << row_shift;
         const int shift = 5 - row_shift; /* from turns to rows */
-        const int lane = lane_id(), chunk = lane & (row_lanes - 1), top = warp * WARP_ROWS;
+        const int lane = opaque(lane_id()), chunk = lane & (row_lanes - 1), top = warp * WARP_ROWS;
         const int rows = least(part.count - top, WARP_ROWS), own = lane >> row_shift;
         const int first_row = part.first + top, turns = (rows - own + (1 << shift) - 1) >> shift;
         const int column = product.column(tile, 0) + chunk * CHUNK;
@@ -179,8 +179,8 @@ struct Activator {
             }
             const float dot = sums_of_four(dots, row_lanes);
             if (product.dscale_parts && chunk < BATCH && base + chunk < turns)
-                product.dscale_parts[int64_t(tile.n) * product.rows + first_row +
-                                     ((base + chunk) << shift) + own] = dot;
+                product.dscale_parts[int64_t(tile.n) * product.rows +
+                                     uint32_t(first_row + ((base + chunk) << shift) + own)] = dot;
         }
     }
 

@@ -30,17 +30,25 @@ inline bool is_shifted(const moe_tensor &x, const moe_tensor &index) {
     return !mappable(x) || (moe_present(&index) && x.shape[1] % CHUNK != 0);
 }
 
-/* Whether x is to be the A operand as it lies. If it would be shifted for many tiles, an aligned
- * copy costs less. */
-inline bool loadable(const moe_tensor &x, const moe_tensor &index, int64_t n_width) {
-    constexpr double SHIFTS = 3e6; /* elements in a microsecond */
+/* Whether x is to be the A operand as it lies, for tiles of this depth. Shifting slows each step,
+ * so an aligned copy costs less if many tiles read x, or a few long ones. */
+inline bool loads_in_place(const moe_tensor &x, const moe_tensor &index, int64_t n_width,
+                           int64_t depth) {
+    constexpr double ELEMENT = 6.7e-7, DEPTH = 0.012; /* microseconds, for the device and a tile */
     if (!is_16_bit(x) || x.shape[0] == 0 || x.stride[0] * ELEMENT_BYTES > UINT32_MAX)
         return false;
+    if (!is_shifted(x, index))
+        return true;
     const int64_t rows = (moe_present(&index) ? index : x).shape[0];
-    if (is_shifted(x, index) && least(x.shape[1], x.stride[0]) < CHUNK)
-        return false;
-    return !is_shifted(x, index) || reads_of(rows, x.shape[1], n_width, TILE_BOXES * BOX) / SHIFTS <
-                                        Workload::copying(double(moe_elements(&x)));
+    const double shifting = most(ELEMENT * reads_of(rows, x.shape[1], n_width, TILE_BOXES * BOX),
+                                 DEPTH * double(depth));
+    return least(x.shape[1], x.stride[0]) >= CHUNK && /* see ShiftedLoads::last_chunk */
+           shifting < Workload::copying(double(moe_elements(&x)));
+}
+
+/* In a product with w. */
+inline bool loads_in_place(const moe_tensor &x, const moe_tensor &index, const moe_tensor &w) {
+    return loads_in_place(x, index, w.shape[1], w.shape[2]);
 }
 
 /* Whether an epilogue can move this tensor's rows in whole chunks. An absent one needs nothing. */
@@ -55,9 +63,12 @@ inline bool in_pairs(const moe_tensor &bias, bool paired) {
            (rows_aligned(bias, sizeof(uint32_t)) && (bias.shape[1] >> paired) % 2 == 0);
 }
 
-/* Under a short k the epilogue's one warpgroup would outlast the product. */
+/* Under a short k, the epilogue's one warpgroup would outlast the product: soonest if its threads
+ * must also store the rows. With an aligned h, memory is slower than either. */
 inline bool teams_activate(const moe_matmul_act_args &args) {
-    return is_paired(args) && PlainSwiglu::serves(args.activation) && args.w.shape[2] <= 4 * BOX;
+    const int steps = !chunked(args.h) || !chunked(args.a) ? 8 : moe_present(&args.h) ? 0 : 2;
+    return is_paired(args) && PlainSwiglu::serves(args.activation) &&
+           args.w.shape[2] <= steps * BOX;
 }
 
 inline void set_a(Product &product, MapMaker &maps, const moe_tensor &x, const moe_tensor &index) {

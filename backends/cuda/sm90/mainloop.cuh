@@ -54,17 +54,19 @@ struct MathTeam {
      */
     template <bool IDLE = false, class Multiply>
     DEVICE void take_step(Multiply multiply) {
-        const uint32_t barrier = clock % RING_BARRIERS;
-        shared.loaded[barrier].wait(clock / RING_BARRIERS);
+        const uint32_t barrier = clock % RING_BARRIERS, phase = clock / RING_BARRIERS;
+        const auto &stage = *reinterpret_cast<ShiftedStage *>(shared.pool + a_offset);
+        const uint32_t a = descriptor_of(shared.pool + team * BOX_BYTES) + (a_offset >> 4);
+        const uint32_t b = descriptor_of(shared.pool) + (b_offset >> 4);
+        clock++, a_offset = chain.a_ring.after(a_offset), b_offset = chain.b_ring.after(b_offset);
+        shared.loaded[barrier].wait(phase);
         if (SHIFTED && !IDLE)
-            shift_box(*reinterpret_cast<ShiftedStage *>(shared.pool + a_offset), team);
+            shift_box(stage, team);
         if (SHIFTED || gathered)
             fence_async_proxy();
         await_turn(team);
-        multiply(descriptor_of(shared.pool + team * BOX_BYTES) + (a_offset >> 4),
-                 descriptor_of(shared.pool) + (b_offset >> 4));
+        multiply(a, b);
         pass_turn(1 - team);
-        clock++, a_offset = chain.a_ring.after(a_offset), b_offset = chain.b_ring.after(b_offset);
         wgmma_wait<0>();
         arrive_in_cluster_if(lane_id() < CLUSTER_BLOCKS, consumed + barrier * sizeof(Barrier));
     }

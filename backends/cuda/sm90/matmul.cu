@@ -14,7 +14,7 @@ struct RowFactors {
     int experts() const { return int(w.shape[0]); }
 
     bool acceptable(const void *device) const {
-        return is_hopper(device) && loadable(x, index, w.shape[1]) && mappable(as_stored(w)) &&
+        return is_hopper(device) && loads_in_place(x, index, w) && mappable(as_stored(w)) &&
                countable(rows, experts(), 1, w.shape[1]) && w.shape[2] <= INT32_MAX / 4 &&
                in_pairs(bias, paired) && halves_aligned(w, paired);
     }
@@ -33,14 +33,14 @@ struct RowFactors {
     }
 
     /* An expert's rows are in the order of their tokens. So if each pass over the experts takes a
-     * share of their rows, its tokens stay in L2 for all the experts that read them. */
+     * share of their rows, its tokens stay in L2 for all that read them. It reads the weights
+     * again, which only narrow and long experts repay. */
     int passes() const {
-        constexpr int64_t CACHED_BYTES = 6 << 20, MOST_PASSES = 32;
-        if (!moe_present(&index) || rows < 2 * x.shape[0] ||
-            moe_elements(&w) * ELEMENT_BYTES > 2 * CACHED_BYTES)
-            return 1;
-        const int64_t wanted = moe_elements(&x) * ELEMENT_BYTES / CACHED_BYTES;
-        return int(most<int64_t>(least(least(wanted, rows / experts() / TILE_M), MOST_PASSES), 1));
+        constexpr int PASSES = 16, WIDEST = 3 * BOX, FEWEST_ROWS = 2048, CACHED_BYTES = 24 << 20;
+        const bool repays = rows >= 2 * x.shape[0] && w.shape[1] <= WIDEST &&
+                            rows / experts() >= FEWEST_ROWS &&
+                            moe_elements(&x) * ELEMENT_BYTES > CACHED_BYTES;
+        return repays ? PASSES : 1;
     }
 
     Product cut(const void *device) const {

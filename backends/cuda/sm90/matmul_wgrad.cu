@@ -9,7 +9,7 @@ int64_t accepts(void *device, const moe_op *op) {
         return MOE_DECLINE;
     const WeightGradient gradient = WeightGradient::of(args);
     const moe_tensor stored = as_stored(args.dw);
-    if (!gradient.loads_a() || gradient.copied_elements() > 0 ||
+    if (!gradient.a_in_place() || gradient.copied_elements() > 0 ||
         !countable(gradient.rows, stored.shape[0], gradient.c.shape[1], gradient.c.shape[2]))
         return MOE_DECLINE;
     const int runs = gradient.runs(device, args.offsets).limit;

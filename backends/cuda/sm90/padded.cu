@@ -5,9 +5,9 @@
 
 namespace {
 
-void pad_rows(moe_tensor &rows, const moe_tensor &index, int64_t n_width, Padding &padding) {
-    if (!loadable(rows, index, n_width))
-        padding.widen(rows);
+void pad_rows(moe_tensor &x, const moe_tensor &index, const moe_tensor &w, Padding &padding) {
+    if (!loads_in_place(x, index, w))
+        padding.widen(x);
 }
 
 void pad_weight(moe_tensor &w, const moe_tensor &x, const moe_tensor &index, Padding &padding) {
@@ -17,18 +17,18 @@ void pad_weight(moe_tensor &w, const moe_tensor &x, const moe_tensor &index, Pad
 
 template <class Args>
 void pad_forward(Args &args, Padding &padding) {
-    pad_rows(args.x, args.index, args.w.shape[1], padding);
     const bool paired = is_paired(args);
     if (halves_aligned(args.w, paired))
         pad_weight(args.w, args.x, args.index, padding);
     else if (repays_copy(args.w, args.x, args.index))
         padding.widen_halves(args.w);
+    pad_rows(args.x, args.index, args.w, padding);
     if (!in_pairs(args.bias, paired))
         paired ? padding.widen_halves(args.bias) : padding.widen(args.bias);
 }
 
 void pad_backward(moe_matmul_act_grad_args &args, Padding &padding) {
-    pad_rows(args.g, args.index, args.w.shape[1], padding);
+    pad_rows(args.g, args.index, args.w, padding);
     pad_weight(args.w, args.g, args.index, padding);
 }
 
@@ -40,7 +40,8 @@ void pad_factors(moe_matmul_wgrad_args &args, Padding &padding) {
     moe_tensor &b = g_is_a ? args.x : args.g, &b_index = g_is_a ? args.x_index : args.g_index;
     if (gradient.copied_elements() > 0)
         moe_present(&b_index) ? padding.gather(b, b_index, args.offsets) : padding.align(b);
-    pad_rows(g_is_a ? args.g : args.x, gradient.index, gradient.c.shape[2], padding);
+    if (!gradient.a_in_place())
+        padding.widen(g_is_a ? args.g : args.x);
 }
 
 template <const moe_kernel &GEMM, class Arguments>

@@ -19,7 +19,7 @@ struct WeightGradient {
         return g_first.drawbacks() < x_first.drawbacks() ? g_first : x_first;
     }
 
-    bool loads_a() const { return loadable(a, index, c.shape[2]); }
+    bool a_in_place() const { return loads_in_place(a, index, c.shape[2], rows / c.shape[0]); }
 
     /* The elements of B, if it needs a copy that is gathered and aligned. */
     int64_t copied_elements() const {
@@ -41,11 +41,15 @@ struct WeightGradient {
         if (!moe_present(&offsets))
             return dense_runs(run_count(c.shape[1], c.shape[2], rows, clusters));
         /* Each expert may end in a short run. The tiles then fill one round of the clusters, or two
-         * if one would not allow for halves. */
-        constexpr int FEWEST_ROWS = 4096; /* of an expert, to repay the adding */
+         * if one would not allow for halves. Very long experts are cut anyway while their tiles are
+         * few, as the busiest would leave clusters idle. */
+        constexpr int FEWEST_ROWS = 4096, VERY_LONG = 6144; /* of an expert, to repay the adding */
         const int64_t experts = c.shape[0];
         const int64_t tiles = ceil_div(c.shape[1], TILE_M) * ceil_div(c.shape[2], TILE_BOXES * BOX);
-        const int64_t places = (3 * experts * tiles <= clusters ? 1 : 2) * clusters / tiles;
+        int64_t places = (3 * experts * tiles <= clusters ? 1 : 2) * clusters / tiles;
+        if (places < 3 * experts && 2 * experts * tiles <= 3 * clusters &&
+            rows >= VERY_LONG * experts)
+            places = 4 * experts;
         if (places < 3 * experts || rows < FEWEST_ROWS * experts)
             return dense_runs(1);
         return runs_of(offsets, rows, int(ceil_div(rows, (places - experts) * BOX) * BOX), false);

@@ -60,7 +60,7 @@ inline double gemm_microseconds(const void *device, const Workload &work,
                                 const RowOperands &operands, const moe_tensor &out) {
     const int runs = row_runs(device, operands.index, operands.offsets, operands.w, out);
     const double depth = double(work.depth) / runs;
-    const bool loads = loadable(operands.x, operands.index, work.width);
+    const bool loads = loads_in_place(operands.x, operands.index, operands.w);
     return gemm_microseconds(
         device, work,
         {work.rows, work.width, double(runs), depth, depth, runs > 1,
@@ -73,7 +73,7 @@ inline double gemm_microseconds(const void *device, const Workload &work,
                                 const moe_matmul_wgrad_args &args) {
     const WeightGradient gradient = WeightGradient::of(args);
     const Runs runs = gradient.runs(device, args.offsets);
-    const bool cuts = runs.limit > 1, loads = gradient.loads_a();
+    const bool cuts = runs.limit > 1, loads = gradient.a_in_place();
     const double matrices = double(cuts ? runs.likely() : work.experts);
     const double depth = double(work.rows) / matrices;
     const double longest =
