@@ -34,8 +34,7 @@ DEVICE void for_each_group(Groups groups, int rows, uint32_t *fault, Visit visit
     }
 }
 
-/* Lists a band for each tile of rows. A block lists one pass, which has a share of every expert's.
- */
+/* Lists a band for each tile of rows. A block lists one pass: a share of each expert's rows. */
 static __global__ void schedule_rows(Schedule *schedule, uint32_t *finished, Groups groups,
                                      int rows, uint32_t *fault) {
     using Scan = cub::BlockScan<int, SCHEDULE_THREADS, cub::BLOCK_SCAN_WARP_SCANS>;

@@ -10,8 +10,13 @@ struct GemmCut {
     int64_t m_width, n_width;
     double matrices, mean_depth, longest_depth;
     bool adds_runs;
-    bool shifts;
-    double copied; /* elements */
+    bool shifts = false;
+    double copied = 0; /* elements */
+
+    void add_a(const moe_tensor &a, const moe_tensor &index, bool in_place) {
+        shifts = in_place && is_shifted(a, index);
+        copied += in_place ? 0 : double(moe_elements(&a));
+    }
 };
 
 /* `out` has the results, with contiguous rows. */
@@ -19,7 +24,7 @@ inline double gemm_microseconds(const void *device, const Workload &work, const 
                                 const moe_tensor &out) {
     /* The launch, and that of a schedule; a tile; a step, and each box of it. */
     constexpr double LAUNCH = 3.9, SCHEDULE = 2.3, START = 0.81, STEP = 0.26, STEP_BOX = 0.085;
-    constexpr double SHIFT = 0.1; /* in a step */
+    constexpr double SHIFT = 0.45; /* more for each step, if A is shifted */
     /* A box's way out, and how much longer it takes in these cases. */
     constexpr double RESULT = 0.31, OFF_SECTORS = 1.7, IN_F32 = 3.1, IN_ODD_F32 = 6.3;
     constexpr double FINISH[FINISHES] = {1, 1, 2.2, 8.7};
@@ -60,30 +65,25 @@ inline double gemm_microseconds(const void *device, const Workload &work,
                                 const RowOperands &operands, const moe_tensor &out) {
     const int runs = row_runs(device, operands.index, operands.offsets, operands.w, out);
     const double depth = double(work.depth) / runs;
-    const bool loads = loads_in_place(operands.x, operands.index, operands.w);
-    return gemm_microseconds(
-        device, work,
-        {work.rows, work.width, double(runs), depth, depth, runs > 1,
-         loads && is_shifted(operands.x, operands.index),
-         (loads ? 0 : work.left.elements) + (work.right.aligned ? 0 : work.right.elements)},
-        out);
+    GemmCut cut = {work.rows, work.width, double(runs), depth, depth, runs > 1};
+    cut.copied = work.right.aligned ? 0 : work.right.elements;
+    cut.add_a(operands.x, operands.index, loads_in_place(operands.x, operands.index, operands.w));
+    return gemm_microseconds(device, work, cut, out);
 }
 
 inline double gemm_microseconds(const void *device, const Workload &work,
                                 const moe_matmul_wgrad_args &args) {
     const WeightGradient gradient = WeightGradient::of(args);
     const Runs runs = gradient.runs(device, args.offsets);
-    const bool cuts = runs.limit > 1, loads = gradient.a_in_place();
+    const bool cuts = runs.limit > 1;
     const double matrices = double(cuts ? runs.likely() : work.experts);
     const double depth = double(work.rows) / matrices;
     const double longest =
         !runs.grouped && cuts ? depth : least(work.busiest(), cuts ? runs.length : INFINITY);
-    return gemm_microseconds(
-        device, work,
-        {gradient.c.shape[1], gradient.c.shape[2], matrices, depth, longest, cuts,
-         loads && is_shifted(gradient.a, gradient.index),
-         double(gradient.copied_elements() + (loads ? 0 : moe_elements(&gradient.a)))},
-        as_stored(args.dw));
+    GemmCut cut = {gradient.c.shape[1], gradient.c.shape[2], matrices, depth, longest, cuts};
+    cut.copied = double(gradient.copied_elements());
+    cut.add_a(gradient.a, gradient.index, gradient.a_in_place());
+    return gemm_microseconds(device, work, cut, as_stored(args.dw));
 }
 
 #endif
