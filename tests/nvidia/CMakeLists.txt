@@ -20,9 +20,10 @@ moe_add_check(nvidia.l4 nvidia:2 SLOW --small)
 moe_add_check(nvidia.tall nvidia:0 --kernel wgmma "matmul T=120 K=1 E=2 H=131 I=264 transposed=1"
   "matmul_act T=70 K=1 E=1 H=520 I=72" "matmul_act_grad T=100 K=1 E=2 H=1027 I=72"
   "matmul T=600 K=32 E=32 H=601 I=8")
-# Tokens that the GEMM takes in passes.
-moe_add_check(nvidia.passes nvidia:0 SLOW --kernel sm90.gemm
-  "matmul_act T=6200 H=2048 I=8 K=2 E=4 unrouted=30 lead=2")
+# Tokens that the GEMM takes in passes, and very long experts that it cuts.
+moe_add_check(nvidia.long nvidia:0 SLOW --kernel sm90.gemm
+  "matmul_act T=6200 H=2048 I=8 K=2 E=4 unrouted=30 lead=2"
+  "matmul_wgrad H=8 I=8 K=1 counts=15000,0,3500")
 # What only many slots reach: a table that is summed apart, several tiles a block, and windows.
 moe_add_check(nvidia.slots nvidia:0 "plan T=20000 K=4 E=300" "plan T=20000 K=4 E=20 align=3"
   "plan_sorted T=5000 K=8 E=700 align=8 unrouted=5" "plan_sorted T=5000 K=8 E=9 bad=order")

@@ -245,6 +245,7 @@ const family large_families[] = {
     {4, "matmul_wgrad" HALVES " {+|-}x_index K=1 T=9000 E={2|12} H=131 I=72"},
     {4, "{matmul +index|matmul_wgrad +x_index}" LAYOUTS " T=600 K=32 E=32 H=601 I=8"},
     {10, WGRAD HALVES " H={8|264} I={24|72} K=1 counts={13000,0,3400,1|70,8200} {||lead=2|bad=order}"},
+    {1, "matmul_wgrad T=35000 K=8 E=45 H=8 I=8 routing=skewed"},
     /* Many experts of few rows, with several wide tiles side by side, an odd or an even number. */
     {18, "{" MATMUL "|" MATMUL_ACT "|" MATMUL_ACT_GRAD "}" HALVES " E=40 K=2"
          " {T=60 H=520 I=520|T=200 H=16 I=1000|T=900 H=8 I=712 routing=skewed}"
