@@ -57,6 +57,11 @@ inline moe_tensor as_stored(const moe_tensor &weight) {
     return is_transposed(weight) ? moe_transposed(weight) : weight;
 }
 
+/* The rows that a product reads from x, through `index` if there is one. */
+inline int64_t row_count(const moe_tensor &x, const moe_tensor &index) {
+    return (moe_present(&index) ? index : x).shape[0];
+}
+
 /* Whether every row starts on a multiple of `bytes`. An absent tensor's do. */
 inline bool rows_aligned(const moe_tensor &tensor, int bytes) {
     uint64_t bits = reinterpret_cast<uintptr_t>(data_of(tensor));

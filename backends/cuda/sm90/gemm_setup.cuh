@@ -39,7 +39,7 @@ inline bool loads_in_place(const moe_tensor &x, const moe_tensor &index, int64_t
         return false;
     if (!is_shifted(x, index))
         return true;
-    const int64_t rows = (moe_present(&index) ? index : x).shape[0];
+    const int64_t rows = row_count(x, index);
     const double shifting = most(ELEMENT * reads_of(rows, x.shape[1], n_width, TILE_BOXES * BOX),
                                  DEPTH * double(depth));
     return least(x.shape[1], x.stride[0]) >= CHUNK && /* see ShiftedLoads::last_chunk */
@@ -63,10 +63,14 @@ inline bool in_pairs(const moe_tensor &bias, bool paired) {
            (rows_aligned(bias, sizeof(uint32_t)) && (bias.shape[1] >> paired) % 2 == 0);
 }
 
+inline bool has_unaligned_results(const moe_matmul_act_args &args) {
+    return !chunked(args.h) || !chunked(args.a);
+}
+
 /* Under a short k, the epilogue's one warpgroup would outlast the product: soonest if its threads
  * must also store the rows. With an aligned h, memory is slower than either. */
 inline bool teams_activate(const moe_matmul_act_args &args) {
-    const int steps = !chunked(args.h) || !chunked(args.a) ? 8 : moe_present(&args.h) ? 0 : 2;
+    const int steps = has_unaligned_results(args) ? 8 : moe_present(&args.h) ? 0 : 2;
     return is_paired(args) && PlainSwiglu::serves(args.activation) &&
            args.w.shape[2] <= steps * BOX;
 }

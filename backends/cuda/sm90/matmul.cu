@@ -123,7 +123,7 @@ moe_status run_matmul_act(const moe_launch *launch, const moe_op *op) {
     product.width = int(args.a.shape[1]);
     product.a = rows_of<uint16_t>(args.a);
     product.h = rows_of<uint16_t>(args.h);
-    product.unaligned = !chunked(args.h) || !chunked(args.a);
+    product.unaligned = has_unaligned_results(args);
     product.stores = moe_present(&args.h) && !product.unaligned;
     moe_tensor half = args.h;
     half.shape[1] = product.n_width;

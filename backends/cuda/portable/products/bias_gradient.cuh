@@ -5,7 +5,7 @@
 #include "runs.cuh"
 
 inline int64_t row_count(const moe_matmul_wgrad_args &args) {
-    return (moe_present(&args.g_index) ? args.g_index : args.g).shape[0];
+    return row_count(args.g, args.g_index);
 }
 
 /* Without dbias, these need no scratch and do nothing. */

@@ -21,7 +21,7 @@ inline bool wants_copy(const moe_tensor &stored, double reads) {
 template <class Args, moe_tensor Args::*X>
 void pad_rows(Args &args, Padding &padding) {
     moe_tensor &x = args.*X, &w = args.w;
-    const int64_t rows = (moe_present(&args.index) ? args.index : x).shape[0];
+    const int64_t rows = row_count(x, args.index);
     const bool copies_x = wants_copy(x, reads_of(w.shape[2], rows, w.shape[1], TILE));
     /* A copy of w that is deeper needs one of x too. */
     const bool takes_x = !copies_x && !is_transposed(w) && w.shape[2] % FOUR != 0;

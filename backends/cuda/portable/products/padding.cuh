@@ -48,8 +48,7 @@ class Padding {
 inline bool repays_copy(const moe_tensor &w, const moe_tensor &x, const moe_tensor &index) {
     constexpr int FEWEST_ROWS = 256;      /* of an expert, on average */
     constexpr int SMALL_WEIGHT = 1 << 20; /* its copy takes about a launch */
-    const int64_t rows = (moe_present(&index) ? index : x).shape[0];
-    return rows >= FEWEST_ROWS * w.shape[0] || moe_elements(&w) <= SMALL_WEIGHT;
+    return row_count(x, index) >= FEWEST_ROWS * w.shape[0] || moe_elements(&w) <= SMALL_WEIGHT;
 }
 
 /* Each tile along one edge of a product reads all of the other edge's operand. */

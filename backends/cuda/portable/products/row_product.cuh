@@ -29,7 +29,7 @@ struct RowOperands {
     const moe_tensor &x, &index, &offsets, &w, &bias;
     bool with_unowned;
 
-    int64_t rows() const { return (moe_present(&index) ? index : x).shape[0]; }
+    int64_t rows() const { return row_count(x, index); }
     Runs runs(int length) const { return runs_of(offsets, rows(), length, with_unowned); }
 
     /* Uncut, and with its tables of runs yet to be made. */
