@@ -1,7 +1,5 @@
 /* The threads of a block. A fiber runs until it must wait. The fibers that a barrier releases run
  * next, so a warp gets as far ahead of the others as it can, and a missing barrier shows. */
-#include <cstring>
-
 #include <ucontext.h>
 
 #include "block.h"
@@ -47,6 +45,11 @@ void arrive_at(Barrier &barrier, unsigned count, bool waits) {
     release_if_full(barrier, count);
     if (waits)
         suspend(own_fiber().context);
+}
+
+Meeting &meeting_of(int width) {
+    return width == warp_lanes ? block->warps[threadIdx.x / warp_lanes]
+                               : block->wavefronts[threadIdx.x / wavefront_lanes];
 }
 
 void release_if_full(Cluster &cluster) {
@@ -122,15 +125,16 @@ void await_cluster() {
         await_change(block->cluster->phase);
 }
 
-const void *exchange_bytes(const void *mine, size_t bytes, int width) {
-    Meeting &meeting =
-        (width == warp_lanes ? block->warps : block->wavefronts)[threadIdx.x / width];
-    unsigned char *values = meeting.values[meeting.turn];
-    std::memcpy(values + threadIdx.x % width * bytes, mine, bytes);
+void *exchanged_values(int width) {
+    Meeting &meeting = meeting_of(width);
+    return meeting.values[meeting.turn];
+}
+
+void await_values(int width) {
+    Meeting &meeting = meeting_of(width);
     if (meeting.arrived + 1 == unsigned(width))
         meeting.turn ^= 1;
     arrive_at(meeting, width, true);
-    return values;
 }
 
 void await_change(const uint8_t &byte) { sleep(&byte, byte); }

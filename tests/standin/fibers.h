@@ -66,14 +66,18 @@ void meet(int barrier, unsigned threads, bool waits);
 void arrive_in_cluster();
 void await_cluster();
 
-const void *exchange_bytes(const void *mine, size_t bytes, int width);
+void *exchanged_values(int width);
+void await_values(int width);
 
 /* Each thread in an aligned run of `width`, 32 or 64, gives a value and gets those of them all.
  * They last until its next exchange of that width. */
 template <class T>
 const T *exchange(const T &mine, int width = warp_lanes) {
     static_assert(sizeof(T) <= max_exchange_bytes);
-    return static_cast<const T *>(exchange_bytes(&mine, sizeof mine, width));
+    T *values = static_cast<T *>(exchanged_values(width));
+    values[threadIdx.x & (width - 1)] = mine;
+    await_values(width);
+    return values;
 }
 
 /* ---- Waiting for memory ---- */
