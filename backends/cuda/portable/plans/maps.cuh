@@ -91,13 +91,19 @@ struct Placing {
 
     DEVICE int keys() const { return experts; }
 
-    DEVICE uint32_t assign(bool exists, uint32_t slot, int key, uint32_t row) const {
+    /* Calls note(what row_of_slot is to hold), if that is wanted. */
+    template <class Note>
+    DEVICE uint32_t give_row(uint32_t item, int key, uint32_t row, Note note) const {
         /* Without a capacity no row is past this. */
         const uint32_t last_row = uint32_t(first_expert + 1 + key) * call.capacity - 1;
         row = key < 0 || row > last_row ? NO_ROW : row;
-        if (exists && call.row_of_slot)
-            call.row_of_slot[slot] = int(row);
+        if (item != NO_ITEM && call.row_of_slot)
+            note(row);
         return key < call.source.owners - first_expert ? row : NO_ROW;
+    }
+
+    DEVICE uint32_t assign(uint32_t item, uint32_t slot, int key, uint32_t row) const {
+        return give_row(item, key, row, [&](uint32_t own) { call.row_of_slot[slot] = int(own); });
     }
 
     template <int N>

@@ -7,7 +7,7 @@
  *
  *     keys()                          how many there are, at most one for each thread
  *     read(lane, items)               fills in a lane's items
- *     assign(exists, word, key, row)  hears an item's row, and returns it or NO_ROW
+ *     assign(item, word, key, row)    hears the row of an item, or of NO_ITEM; returns it or NO_ROW
  *     put(sorted)                     takes some of a thread's rows and words, in the new order
  */
 #ifndef MOE_PORTABLE_PLANS_TILE_CUH
@@ -22,7 +22,7 @@ constexpr int PLAN_THREADS = 512, MOST_PLAN_THREADS = 1024;
 /* The most experts that a usual block can see. */
 constexpr int PLAN_WINDOW = PLAN_THREADS;
 
-constexpr uint32_t NO_ROW = ~0u;
+constexpr uint32_t NO_ROW = ~0u, NO_ITEM = ~0u;
 
 struct ItemRun {
     uint32_t begin, end;
@@ -233,7 +233,8 @@ struct Sorter {
             }
 #pragma unroll
             for (int i = first; i < first + BATCH; i++) {
-                rows[i] = pass.assign(lane.has(i), items.words[i], key_of(i), rows[i]);
+                rows[i] = pass.assign(lane.has(i) ? lane[i] : NO_ITEM, items.words[i], key_of(i),
+                                      rows[i]);
                 if (key_of(i) >= 0)
                     sorted()[places[i]] = make_uint2(rows[i], items.words[i]);
             }

@@ -3,7 +3,10 @@
  * The first launch sorts each run of the slots by window, into a list. Then each window gets blocks
  * in proportion to its slots, so that no routing leaves the work to a few. They count its experts
  * in a second launch, and place its slots in a third. Where counts are rounded up, a launch between
- * those two sums the rows of each window. */
+ * those two sums the rows of each window.
+ *
+ * A window's slots lie far apart in row_of_slot. So where they are many, that map first holds their
+ * places in the list, their rows are left there, and a last launch fetches them. */
 #include "../kernels.h"
 #include "../segments.cuh"
 #include "maps.cuh"
@@ -16,11 +19,15 @@ constexpr uint32_t LONGEST_RUN = 1u << (32 - KEY_BITS);
 
 /* Narrow windows make a short table, and few of them long segments of the list. */
 constexpr int NARROWEST_SHIFT = 6, USUAL_WINDOWS = 128;
+/* For each processor: beyond them, a launch that fetches the rows pays. */
+constexpr int MANY_SLOTS = 2048;
 
 struct Windows {
     PlanCall call;
     int count = 0, shift = NARROWEST_SHIFT; /* log2 of the experts in one */
-    uint32_t runs = 0, run_length = 0;
+    uint32_t runs = 0;
+    Divisor run_length{1};
+    bool fetches_rows = false;
     int least_blocks = 0; /* of a window */
     uint32_t *list = nullptr;
     int32_t *ends = nullptr;  /* [runs][count]: where each window ends in a run of the list */
@@ -47,9 +54,9 @@ struct Listing {
         }
     }
 
-    DEVICE uint32_t assign(bool exists, uint32_t word, int key, uint32_t place) const {
-        if (exists && key < 0 && windows.call.row_of_slot)
-            windows.call.row_of_slot[run.begin + (word >> KEY_BITS)] = -1;
+    DEVICE uint32_t assign(uint32_t slot, uint32_t, int key, uint32_t place) const {
+        if (slot != NO_ITEM && (key < 0 || windows.fetches_rows) && windows.call.row_of_slot)
+            windows.call.row_of_slot[slot] = key < 0 ? -1 : int(place);
         return place;
     }
 
@@ -65,9 +72,9 @@ struct Listing {
 template <int STEPS>
 __global__ void __launch_bounds__(FILLING_THREADS, 1) plan_list(Windows windows) {
     await_earlier_kernels();
-    const ItemRun run = ItemRun::cut(windows.call.slots, windows.run_length, blockIdx.x);
+    const ItemRun run = ItemRun::cut(windows.call.slots, windows.run_length.value, blockIdx.x);
     const Listing pass = {windows, run};
-    const bool one_tile = STEPS == 1 || windows.run_length <= STEPS * PLAN_THREADS;
+    const bool one_tile = STEPS == 1 || windows.run_length.value <= STEPS * PLAN_THREADS;
     const int counted = one_tile ? 0 : count_run<STEPS>(pass, run);
     Sorter<STEPS, Listing> sorter(pass, run);
     const int count = one_tile ? sorter.count : counted;
@@ -110,7 +117,8 @@ struct Standing {
             listed = all;
         }
         __syncthreads();
-        segments.take(windows.ends, windows.count, window, 0, windows.runs, windows.run_length);
+        segments.take(windows.ends, windows.count, window, 0, windows.runs,
+                      windows.run_length.value);
     }
 };
 
@@ -140,8 +148,16 @@ struct FromList : Placing {
 #pragma unroll
         for (int i = 0; i < STEPS; i++) {
             items.keys[i] = lane.has(i) ? int(items.words[i] % PLAN_WINDOW) : -1;
-            items.words[i] = runs[i] * windows.run_length + (items.words[i] >> KEY_BITS);
+            items.words[i] = runs[i] * windows.run_length.value + (items.words[i] >> KEY_BITS);
         }
+    }
+
+    DEVICE uint32_t assign(uint32_t item, uint32_t slot, int key, uint32_t row) const {
+        if (!windows.fetches_rows)
+            return Placing::assign(item, slot, key, row);
+        return give_row(item, key, row, [&](uint32_t own) {
+            windows.list[standing.segments.shifts[windows.run_length.quotient(slot)] + item] = own;
+        });
     }
 
     /* Thread k gets the slots of key k in the window's earlier blocks, and in all of them. */
@@ -202,6 +218,25 @@ __global__ void __launch_bounds__(FILLING_THREADS, 1) plan_place_window(Windows 
     sorter.finish(uint32_t(first_row) + slots.before);
 }
 
+/* The slots of a block have their places in few lines of the list, which its cache then holds. */
+constexpr int FETCHED = MOST_STEPS * PLAN_THREADS;
+__global__ void __launch_bounds__(PLAN_THREADS) plan_fetch_rows(Windows windows) {
+    await_earlier_kernels();
+    const Lane lane(ItemRun::cut(windows.call.slots, FETCHED, blockIdx.x), MOST_STEPS);
+    int32_t *const map = windows.call.row_of_slot + lane.first;
+    int rows[MOST_STEPS];
+#pragma unroll
+    for (int i = 0; i < MOST_STEPS; i++)
+        rows[i] = lane.has(i) ? map[i * WARP] : -1;
+#pragma unroll
+    for (int &row : rows)
+        row = row < 0 ? -1 : int(windows.list[row]);
+#pragma unroll
+    for (int i = 0; i < MOST_STEPS; i++)
+        if (lane.has(i))
+            map[i * WARP] = rows[i];
+}
+
 /* ---- Launching ---- */
 
 struct Job {
@@ -216,6 +251,7 @@ struct Job {
         while (windows.shift < KEY_BITS && experts > USUAL_WINDOWS << windows.shift)
             windows.shift++;
         windows.count = ceil_div(experts, 1 << windows.shift);
+        windows.fetches_rows = call.row_of_slot && call.slots > MANY_SLOTS * device.processors;
         cut_runs(device);
         share_blocks(device);
 
@@ -246,7 +282,7 @@ struct Job {
         const int tile = slots <= few * PLAN_THREADS ? PLAN_THREADS : USUAL_STEPS * PLAN_THREADS;
         const int64_t runs = least(ceil_div(slots, tile), filling_blocks(slots, device));
         windows.runs = uint32_t(most(runs, slots / LONGEST_RUN + 1));
-        windows.run_length = uint32_t(ceil_div(slots, windows.runs * WARP) * WARP);
+        windows.run_length = Divisor(ceil_div(slots, windows.runs * WARP) * WARP);
     }
 
     /* Spare blocks go where the slots are. Padding is taken to be spread evenly. */
@@ -278,7 +314,7 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
             status = enqueue(launch, kernel, blocks, PLAN_THREADS, shared_bytes, windows);
         return status;
     };
-    with_steps(windows.run_length, PLAN_THREADS, windows.count, device, [&](auto steps) {
+    with_steps(windows.run_length.value, PLAN_THREADS, windows.count, device, [&](auto steps) {
         constexpr int STEPS = decltype(steps)::value;
         return then(plan_list<STEPS>, windows.runs, tile_bytes(STEPS, PLAN_THREADS, windows.count));
     });
@@ -289,7 +325,9 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
         constexpr int STEPS = most(decltype(steps)::value, USUAL_STEPS);
         then(plan_count_window<STEPS>, job.blocks, 0);
         then(plan_round_window, windows.rows ? job.blocks : 0, 0);
-        return then(plan_place_window<STEPS>, job.blocks, tile_bytes(STEPS, PLAN_THREADS, keys));
+        then(plan_place_window<STEPS>, job.blocks, tile_bytes(STEPS, PLAN_THREADS, keys));
+        return then(plan_fetch_rows,
+                    windows.fetches_rows ? ceil_div(uint32_t(windows.call.slots), FETCHED) : 0, 0);
     });
 }
 
