@@ -118,6 +118,17 @@ class FmaTiles {
         return most(least(mean * (2 + sqrt(experts)) / 3 + 3 * sqrt(mean) + 1, rows), 1);
     }
 
+    /* A few more runs than likely, since one block too many waits for a whole turn. Experts of
+     * about the same size all leave about the same part of their last run empty. */
+    static double ample_count(const Runs &runs) {
+        const double experts = runs.experts, mean = runs.rows / experts;
+        const double whole = (mean - 0.5) / runs.length, spread = M_PI * sqrt(mean) / runs.length;
+        const double empty = 0.5 + sin(2 * M_PI * whole) / M_PI * exp(-2 * spread * spread);
+        const double likely =
+            2 * mean > runs.length ? experts * (whole + empty) : double(runs.likely());
+        return most(least(ceil(likely + sqrt(least(runs.rows, experts - 1)) / 4), runs.limit), 1);
+    }
+
     /* Tries work_of(height, width) from the largest tiles down. Small calls come out alike in many
      * sizes, and it is they whose time on the host counts. */
     template <class WorkOf>
@@ -144,7 +155,7 @@ class FmaTiles {
         const double most_rows = busiest(rows, double(operands.w.shape[0]));
         double runs_by_height[HEIGHTS];
         for (int i = 0; i < HEIGHTS; i++)
-            runs_by_height[i] = double(most(operands.runs((i + 1) * HEIGHT_STEP).likely(), 1));
+            runs_by_height[i] = ample_count(operands.runs((i + 1) * HEIGHT_STEP));
         return FmaTiles(device).choose(HEIGHT_STEP, [&](int height, int width) {
             const double runs = runs_by_height[height / HEIGHT_STEP - 1];
             const double pieces = pieces_of<Epilogue>(args, width),
