@@ -71,6 +71,9 @@ const family small_families[] = {
     {10, "route" FLOATS " T=2 {E=1700 K=3|E=9001 K=20|E=500 K=130|E=2400 K=6 groups=3 keep_groups=2"
          "|E=9000 K=9 groups=40 keep_groups=7 group_score=top2}" SCORES
          " {||+bias|values=ties|values=wild|replay=1 unrouted=20}"},
+    /* Candidates that are ranked in buckets: by a warp, part of one, a block and a cluster. */
+    {16, "route" FLOATS " {T=3 E=300 K=60|T=200 E=300 K=45|T=2 E=1300 K=600|T=2 E=9001 K=130}" SCORES
+         " {||+bias|values=ties|values=wild}"},
     {8, "route_grad" FLOATS " T=2 {E=9001 K=3|E=20000 K=140}" GRADIENTS ODD_LAYOUT},
     {6, "route replay=1" FLOATS INTS " T=9" FEW_EXPERTS SCORES
          " {unrouted=30|repeats=1|bad=index}"},
@@ -84,6 +87,7 @@ const family small_families[] = {
     {6, "plan_chunks" INTS " T=40 E={7|1600} bad={index|order}"},
     {4, "plan_chunks" INTS " T={21|4000} E={600|1600} {|unrouted=20|routing=hot}"},
     {12, "plan" INTS " T={1|70|2500} E={513|1100|20000} K=3" SLOTS ROWS " {||ragged=1}"},
+    {4, "plan T=4200 E={1100|20000} K=3" SLOTS ROWS},
     {2, "plan T=300 E={600|1100} K=2" KEPT},
     {2, "plan T=9000 E={9|60} K=3"},
     {10, "plan_sorted" INTS " T={0|1|7|300}" FEW_EXPERTS SLOTS ROWS " {||-slot_of_row|-token_of_row}"},
@@ -302,7 +306,7 @@ const family large_families[] = {
         " {|align=128 unrouted=30|+weights +slot_of_row|ragged=1}"},
     {8, "gather dtype={u8|bf16|f32} T=19 H={255|256|263|264|279} shift={0|1|3} {|pad=1}"},
     /* Tokens of several turns, and candidates beyond the room for them. */
-    {12, "route" FLOATS " T=5 {E=1028 K=8|E=2305 K=33|E=4096 K=64|E=72 K=40|E=200 K=65}" SCORES
+    {12, "route" FLOATS " T=5 {E=1028 K=8|E=2305 K=33|E=4096 K=64|E=72 K=40|E=200 K=65|E=2048 K=256}" SCORES
          " {|+bias|values=ties|values=wild|replay=1 unrouted=20}"},
     {12, "route" FLOATS " T=4300 {E=64 K=8|E=33 K=5|E=129 K=9|" GROUPS "}" SCORES " {|+bias|values=ties|values=wild}"},
     /* The fewest lanes for a token, which only many tokens get, and the longest rows. */

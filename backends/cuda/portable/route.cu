@@ -12,7 +12,8 @@ template <class Sieve>
 __global__ void __launch_bounds__(Sieve::THREADS, 1)
     route_by_sieve(RouteCall call, int32_t *slot_numbers, SieveLayout layout) {
     __shared__ WarpRanking::Memory memory[SIEVE_WARPS];
-    const WarpRanking ranking(memory[warp_id()], layout.team, call.router.routing.top_k);
+    const WarpRanking ranking(memory[warp_id()], layout.team, call.router.routing.top_k,
+                              layout.by_buckets);
     await_earlier_kernels();
     const uint32_t token = (blockIdx.x * SIEVE_THREADS + threadIdx.x) >> layout.team.lane_shift;
     const bool exists = token < uint32_t(call.tokens);
@@ -61,17 +62,25 @@ auto kernel_for(const SieveLayout &layout, const Router &router) {
                                      : route_by_sieve<Sieve<SIEVE_HELD, true, true>>;
 }
 
-/* A lane of the sieve has fixed costs that need several keys to pay for, though they count only
- * once the processors are full. Nor does a block pay that is there only for many slots or groups.
- */
-bool merging_is_sooner(const RouteCall &call, const SieveLayout &layout, const gpu_device &device) {
-    constexpr int FULL_THREADS = 768, LONGEST_ROW = 4096;
+/* The sieve pays for each slot, and merging for each expert: less if its words hold whole keys. A
+ * lane of the sieve also has fixed costs that need several keys to pay for, though they count only
+ * once the processors are full. Nor does a block pay that is there only for many groups. */
+bool merging_is_sooner(const RouteCall &call, const SieveLayout &sieve, const MergeLayout &merge,
+                       const gpu_device &device) {
+    constexpr int FULL_THREADS = 768, FULL_SLOTS = 1400, LONGEST_ROW = 4096;
     const Router &router = call.router;
-    const int lanes = layout.team.lanes(), top_k = router.routing.top_k;
-    if (layout.team.wide())
+    const int lanes = sieve.team.lanes(), top_k = router.routing.top_k;
+    const bool busy = int64_t(call.tokens) * top_k > device.processors * FULL_SLOTS;
+    const int experts_a_slot = ceil_div(router.experts, top_k);
+    if (sieve.team.wide()) {
+        const bool is_short = busy ? experts_a_slot <= (merge.exact ? 8 : 4)
+                                   : router.experts <= (merge.exact ? 1024 : 384);
         return router.experts <= LONGEST_ROW &&
-               (top_k > SIEVE_SLOTS * WARP || router.routing.groups > WARP);
-    /* The keys of a lane up to which they do not. Merging costs more with more slots. */
+               (router.routing.groups > WARP || (top_k > SIEVE_SLOTS * WARP && is_short));
+    }
+    if (busy && !router.drops_groups() && experts_a_slot <= (merge.exact ? 6 : 4))
+        return true;
+    /* The keys of a lane that do not pay for its fixed costs. */
     const int few = top_k > MOST_KEPT / 2 || router.drops_groups() ? 7 : 12;
     return router.experts <= few * lanes &&
            int64_t(call.tokens) * lanes > device.processors * FULL_THREADS;
@@ -83,8 +92,8 @@ int64_t accepts_by_sieve(void *handle, const moe_op *op) {
     const auto &args = args_of<moe_route_args>(op);
     const RouteCall call = route_call_of(args, device);
     const SieveLayout layout = SieveLayout::best(args, call.router, device);
-    if (merging_is_sooner(call, layout, device) &&
-        MergeLayout::of(args, call.router, device).fits(call, device))
+    const MergeLayout merge = MergeLayout::of(args, call.router, device);
+    if (merging_is_sooner(call, layout, merge, device) && merge.fits(call, device))
         return MOE_DECLINE;
     const bool fits =
         layout.fits(call.router) &&
@@ -102,9 +111,11 @@ moe_status run_by_sieve(const moe_launch *launch, const moe_op *op) {
     const int threads = team.wide() ? team.lanes() : SIEVE_THREADS;
     const auto blocks =
         unsigned(ceil_div(int64_t(call.tokens), threads / team.lanes()) * team.blocks());
+    const size_t bytes = team.wide()         ? BlockRanking::bytes(layout, call.router.routing)
+                         : layout.by_buckets ? SIEVE_WARPS * WarpRanking::BUCKET_BYTES
+                                             : 0;
     return enqueue(launch, kernel_for(layout, call.router), Grid(blocks, team.blocks()), threads,
-                   team.wide() ? BlockRanking::bytes(layout, call.router.routing) : 0, call,
-                   data_of<int32_t>(args.slot_numbers), layout);
+                   bytes, call, data_of<int32_t>(args.slot_numbers), layout);
 }
 
 moe_status run_by_warp(const moe_launch *launch, const moe_op *op) {

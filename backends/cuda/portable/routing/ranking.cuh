@@ -1,41 +1,9 @@
-/* A team's candidates in shared memory, ranked exactly: each by counting the ones above it. */
+/* How the sieve's teams list their candidates and rank them. */
 #ifndef MOE_PORTABLE_ROUTING_RANKING_CUH
 #define MOE_PORTABLE_ROUTING_RANKING_CUH
 
+#include "buckets.cuh"
 #include "sieve_layout.cuh"
-
-/* A candidate as a number that is the larger the better it is. A difference keeps its sign. */
-struct Entry {
-    static constexpr uint32_t ID_BITS = MOE_MAX_EXPERTS - 1;
-    uint64_t bits;
-
-    DEVICE static Entry of(uint32_t key, int id) {
-        return {uint64_t(key) * MOE_MAX_EXPERTS + (ID_BITS - id)};
-    }
-    DEVICE int id() const { return int(~uint32_t(bits) & ID_BITS); }
-    DEVICE uint32_t key() const { return uint32_t(bits / MOE_MAX_EXPERTS); }
-    DEVICE int count_if_below(Entry other) const { return int((bits - other.bits) >> 63); }
-};
-
-/* Entries that are read together. A list is padded to whole batches. */
-struct __align__(16) EntryBatch {
-    static constexpr int LENGTH = 4;
-    Entry entries[LENGTH];
-};
-
-/* Of the batches from `next` on, `step` entries apart, while they start before `end`. */
-template <int IN_FLIGHT>
-DEVICE int count_above(Entry mine, const Entry *next, int step, const Entry *end) {
-    int above = 0;
-#pragma unroll IN_FLIGHT
-    do {
-        const EntryBatch batch = *reinterpret_cast<const EntryBatch *>(next);
-#pragma unroll
-        for (Entry other : batch.entries)
-            above += mine.count_if_below(other);
-    } while ((next += step) < end);
-    return above;
-}
 
 /* For a team within a warp. Every function is for the whole warp. */
 struct WarpRanking {
@@ -43,6 +11,7 @@ struct WarpRanking {
     /* For a lane's candidates. A gap after each token's, or each two if a token has one lane,
      * spreads them over the banks. */
     static constexpr int ROOM = 8, GAP = 2;
+    static constexpr size_t BUCKET_BYTES = Buckets::bytes(ROOM * WARP, WARP); /* of a warp */
 
     struct Memory {
         __align__(16) Entry candidates[ROOM * WARP + GAP * WARP / 2];
@@ -51,19 +20,22 @@ struct WarpRanking {
 
     const int top_k, lanes, lane;
     Entry *const candidates, *const best;
+    const bool by_buckets; /* which lie in the dynamic shared memory */
 
-    DEVICE WarpRanking(Memory &memory, Team team, int slots)
+    DEVICE WarpRanking(Memory &memory, Team team, int slots, bool with_buckets = false)
         : top_k(slots), lanes(team.lanes()), lane(lane_id() & (lanes - 1)),
           candidates(memory.candidates + first_lane() * ROOM +
                      (lane_id() >> most(team.lane_shift, 1)) * GAP),
-          best(memory.best + first_lane() * SIEVE_SLOTS) {}
+          best(memory.best + first_lane() * SIEVE_SLOTS), by_buckets(with_buckets) {}
 
     DEVICE int first_lane() const { return lane_id() - lane; }
     DEVICE static void sync() { sync_warp(); }
     DEVICE float sum(float own) const { return warp_sum(own, lanes); }
+    DEVICE uint32_t before(uint32_t own) const { return warp_scan(own, lanes) - own; }
     DEVICE Denominator total(Denominator own) const { return own.across(lanes); }
 
-    DEVICE uint64_t largest(uint64_t own) const {
+    template <class T>
+    DEVICE T largest(T own) const {
 #pragma unroll 1
         for (int step = 1; step < lanes; step *= 2)
             own = most(own, shuffle_xor(own, step));
@@ -82,6 +54,12 @@ struct WarpRanking {
 
     /* Puts the best K of `count` candidates into `best`, in order. */
     DEVICE void rank(int count) const {
+        if (by_buckets) {
+            auto *sorted = reinterpret_cast<Entry *>(dynamic_shared() + warp_id() * BUCKET_BYTES);
+            auto *ends = reinterpret_cast<uint32_t *>(sorted + ROOM * WARP);
+            return Buckets{sorted + first_lane() * ROOM, ends + first_lane() * Buckets::FOR_A_LANE}
+                .rank(*this, count);
+        }
         sync();
 #pragma unroll 1
         for (int at = lane; at < count; at += lanes) {
@@ -102,19 +80,23 @@ struct BlockRanking {
 
     const Team team;
     const int top_k, room, lanes = team.lanes(), lane = int(threadIdx.x);
-    Entry *const candidates = reinterpret_cast<Entry *>(dynamic_shared()), *const best =
-                                                                               candidates + room;
+    const bool by_buckets;
+    Entry *const candidates = reinterpret_cast<Entry *>(
+        dynamic_shared() + (by_buckets ? Buckets::bytes(room, lanes) : 0));
+    Entry *const best = candidates + room;
     Entry *const of_blocks = best + top_k; /* in the first block: [K][blocks], their best */
     GroupKey *const groups = reinterpret_cast<GroupKey *>(of_blocks + (top_k << team.block_shift));
 
     static size_t bytes(const SieveLayout &layout, const moe_routing &routing) {
-        return (layout.room + routing.top_k * (1 + layout.team.blocks())) * sizeof(Entry) +
+        return (layout.by_buckets ? Buckets::bytes(layout.room, layout.team.lanes()) : 0) +
+               (layout.room + routing.top_k * (1 + layout.team.blocks())) * sizeof(Entry) +
                routing.groups * sizeof(GroupKey);
     }
 
     /* The blocks meet here. It touches no global memory. */
     DEVICE BlockRanking(const SieveLayout &layout, const moe_routing &routing)
-        : team(layout.team), top_k(routing.top_k), room(layout.room) {
+        : team(layout.team), top_k(routing.top_k), room(layout.room),
+          by_buckets(layout.by_buckets) {
         if (lane < routing.groups)
             groups[lane] = {};
         team.sync();
@@ -122,10 +104,12 @@ struct BlockRanking {
 
     DEVICE static void sync() { __syncthreads(); }
     DEVICE static float sum(float own) { return block_scan(own).total; }
+    DEVICE static uint32_t before(uint32_t own) { return block_scan(own).before; }
     DEVICE Denominator total(Denominator own) const { return team.total(own); }
 
-    DEVICE uint64_t largest(uint64_t own) const {
-        __shared__ uint64_t of_warps[SIEVE_MOST_LANES / WARP];
+    template <class T>
+    DEVICE T largest(T own) const {
+        __shared__ T of_warps[SIEVE_MOST_LANES / WARP];
 #pragma unroll 1
         for (int step = 1; step < WARP; step *= 2)
             own = most(own, shuffle_xor(own, step));
@@ -150,6 +134,10 @@ struct BlockRanking {
 
     /* Lanes that would be idle share a candidate. */
     DEVICE void rank(int count) const {
+        if (by_buckets) {
+            auto *sorted = reinterpret_cast<Entry *>(dynamic_shared());
+            return Buckets{sorted, reinterpret_cast<uint32_t *>(sorted + room)}.rank(*this, count);
+        }
         constexpr int MOST_SHIFT = 3;
         const int shift = least(most(team.lane_shift - (32 - __clz(count - 1)), 0), MOST_SHIFT);
         const int first = (lane & ((1 << shift) - 1)) * EntryBatch::LENGTH;

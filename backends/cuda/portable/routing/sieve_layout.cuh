@@ -22,6 +22,7 @@ struct SieveLayout {
     int held;        /* keys a lane, which it may take in turns */
     bool aligned;    /* whether a run comes in one access */
     bool full;       /* whether every lane has SIEVE_HELD keys, in such runs */
+    bool by_buckets; /* whether candidates are many enough to be ranked so */
     /* For a wide team: log2 of the maxima that a block ranks, and its room for candidates. */
     int offer_shift, room;
 
@@ -54,9 +55,12 @@ struct SieveLayout {
         constexpr int USUAL_SHIFT = 8; /* of a block's threads */
         const moe_routing &routing = router.routing;
         const int64_t tokens = args.logits.shape[0], processors = device.processors;
-        const SieveLayout warp = narrow(args, router, processors * IDLE);
-        if (warp.fits(router) &&
-            (!warp.takes_turns(router) || tokens * WARP > processors * NOT_FULL))
+        /* Buckets do less work than counting from this K on, and finish sooner from that. */
+        constexpr int CHEAPER_SLOTS = 40, SOONER_SLOTS = 56;
+        const bool busy = tokens * WARP > processors * NOT_FULL;
+        SieveLayout warp = narrow(args, router, processors * IDLE);
+        warp.by_buckets = routing.top_k >= (busy ? CHEAPER_SLOTS : SOONER_SLOTS);
+        if (warp.fits(router) && (!warp.takes_turns(router) || busy))
             return warp;
 
         const int groups = shift_for(routing.groups, 1, SIEVE_MOST_LANES);
@@ -78,6 +82,9 @@ struct SieveLayout {
         wide.offer_shift =
             shift_for(offers, WARP, SIEVE_OFFERS * least(wide.team.lanes(), SIEVE_MOST_LANES));
         wide.room = most(1 << wide.offer_shift, 4 * routing.top_k + WARP);
+        /* Lanes that outnumber the candidates share their counting. */
+        wide.by_buckets = routing.top_k >= CHEAPER_SLOTS &&
+                          routing.top_k > least(wide.team.lanes(), 1 << USUAL_SHIFT) / 4;
         return wide;
     }
 
@@ -108,7 +115,13 @@ struct SieveLayout {
         const int step = LOGIT_RUN << (group_shift + team.block_shift);
         const bool full = aligned && router.experts == int64_t(SIEVE_HELD)
                                                            << (team.lane_shift + team.block_shift);
-        return {team, group_shift, ceil_div(router.group_size, step) * LOGIT_RUN, aligned, full, 0,
+        return {team,
+                group_shift,
+                ceil_div(router.group_size, step) * LOGIT_RUN,
+                aligned,
+                full,
+                false,
+                0,
                 0};
     }
 };
