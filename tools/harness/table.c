@@ -305,6 +305,9 @@ const family large_families[] = {
     {8, "gather" FLOATS " {T=2100 H=1032|T=2100 H=1027|T=8200 H=264} E=8 K=2"
         " {|align=128 unrouted=30|+weights +slot_of_row|ragged=1}"},
     {8, "gather dtype={u8|bf16|f32} T=19 H={255|256|263|264|279} shift={0|1|3} {|pad=1}"},
+    /* Gradients whose experts are cut only where they are longer than the mean. */
+    {6, "matmul_wgrad" FLOATS " {T=16000 E=400 K=8|T=9000 E=140 K=2} H=88 I=32" SUMS
+        " {|routing=skewed|routing=hot}"},
     /* Tokens of several turns, and candidates beyond the room for them. */
     {12, "route" FLOATS " T=5 {E=1028 K=8|E=2305 K=33|E=4096 K=64|E=72 K=40|E=200 K=65|E=2048 K=256}" SCORES
          " {|+bias|values=ties|values=wild|replay=1 unrouted=20}"},

@@ -69,8 +69,10 @@ struct LargestColumnTiles {
         constexpr int SHORTEST_RUN = 256; /* or it spends more on its partials than its product */
         const int64_t tiles = ceil_div(dw.shape[1], Loops::HEIGHT) * ceil_div(dw.shape[2], TILE);
         const int64_t places = Loops::BLOCKS * device.processors;
-        const int64_t length = ceil_div(rows, most(places / tiles - (dw.shape[0] - 1), 1));
-        return {Loops::HEIGHT, TILE, int(most(length, SHORTEST_RUN)), Loops::SHARED_BYTES};
+        const int64_t length =
+            most(ceil_div(rows, most(places / tiles - (dw.shape[0] - 1), 1)), SHORTEST_RUN);
+        return {Loops::HEIGHT, TILE, rows > dw.shape[0] * length ? int(length) : INT32_MAX,
+                Loops::SHARED_BYTES};
     }
 };
 
@@ -89,7 +91,7 @@ struct ColumnKernel {
         const TileLimits limits = tiles_of(device, args);
         Division made = {};
         made.runs = runs_of(args.offsets, rows, limits.depth, false);
-        made.split = rows > experts * limits.depth;
+        made.split = rows > limits.depth;
         made.pieces = {int(dw.shape[2]), limits.width};
         made.shared_bytes = limits.shared_bytes;
         made.height = limits.height;

@@ -101,7 +101,7 @@ class FmaTiles {
                                           : share * cuts * mean + TAIL * alone) +
                 (is_cut ? LAUNCH + cuts * added : 0);
             if (time < best.microseconds)
-                best = {height, width, int(least(length, INT32_MAX)), shared_bytes(sharers),
+                best = {height, width, is_cut ? int(length) : INT32_MAX, shared_bytes(sharers),
                         1,      time};
         }
     }

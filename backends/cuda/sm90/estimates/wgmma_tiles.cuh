@@ -36,7 +36,8 @@ class WgmmaTiles {
     const gpu_device &device;
     const Workload &work;
     const double streaming = work.streaming(), busiest = work.busiest();
-    TileLimits limits = {};
+    TileLimits limits = {}; /* with the least time of any choice, to compare with other kernels */
+    double least_cost = INFINITY;
 
     double places(const Tiling &tiling) const {
         return double(device.processors) * Loops::BLOCKS / tiling.warpgroups();
@@ -79,7 +80,7 @@ class WgmmaTiles {
         const auto [length, sharers] = sharing;
         Size mean = tiling.mean, largest = tiling.largest;
         const double cuts = length == 0                         ? 1
-                            : work.gradient && work.experts > 1 ? mean.depth / length + 0.5
+                            : work.gradient && work.experts > 1 ? most(mean.depth / length + 0.5, 1)
                                                                 : ceil(mean.depth / length);
         mean.depth /= cuts * sharers;
         largest.depth = (length > 0 ? least(length, largest.depth) : largest.depth) / sharers;
@@ -96,12 +97,24 @@ class WgmmaTiles {
                (length > 0 ? adding : 0) + (tiling.pieces > 1 ? work.adding_dscale() : 0);
     }
 
+    /* What a gradient would lose under a skewed routing, as it waited for its longest expert. */
+    double at_risk(const Tiling &tiling, Sharing sharing, double time) const {
+        Size hot = tiling.largest;
+        hot.depth =
+            least(work.hottest(), sharing.length > 0 ? sharing.length : INFINITY) / sharing.sharers;
+        return work.gradient ? most(costs.launch + waiting(tiling, hot, sharing) - time, 0) : 0;
+    }
+
     void consider(const Tiling &tiling, double length, int sharers) {
+        constexpr double SKEWED = 0.25; /* the chance of that */
         const double time = microseconds(tiling, {length, sharers});
+        const double cost = time + SKEWED * at_risk(tiling, {length, sharers}, time);
         const int depth = length > 0 ? int(length) : INT32_MAX,
                   bytes = Loops::shared_bytes(tiling.height);
-        if (time < limits.microseconds)
-            limits = {tiling.height, tiling.width, depth, bytes, sharers, time};
+        const double soonest = least(time, limits.microseconds);
+        if (cost < least_cost)
+            least_cost = cost, limits = {tiling.height, tiling.width, depth, bytes, sharers};
+        limits.microseconds = soonest;
     }
 
     /* Tries no cuts, a few, and those that just fill half the places or all. */
@@ -110,6 +123,10 @@ class WgmmaTiles {
         const double depth = tiling.mean.depth, room = places(tiling) / tiling.tiles;
         const bool uneven = work.gradient && work.experts > 1;
         consider(tiling, 0, 1);
+        /* Cuts that only an expert above the mean needs. */
+        if (uneven)
+            for (const double means : {1.5, 3.0})
+                consider(tiling, ceil(most(means * depth, SHORTEST) / DEPTH_UNIT) * DEPTH_UNIT, 1);
         if (depth <= SHORTEST || room * MOST_ROUNDS < 2)
             return;
         for (int sharers = 2; sharers <= gpu_cluster_limit(device); sharers *= 2)

@@ -67,6 +67,12 @@ struct Workload {
                      double(rows));
     }
 
+    /* The same under Zipf's law, where the busiest of 64 experts has 5.5 times the mean. */
+    double hottest() const {
+        constexpr double POWER = 0.6;
+        return double(rows) * (1 - POWER) / (pow(double(experts), 1 - POWER) - POWER);
+    }
+
     double sums() const { return double(gradient ? experts * height : rows) * double(width); }
 
     /* Reading the factors, and the epilogue's traffic. */
