@@ -35,7 +35,7 @@ class WgmmaTiles {
 
     const gpu_device &device;
     const Workload &work;
-    const double streaming = work.streaming(), busiest = work.busiest();
+    const double streaming = work.streaming(), busiest = work.busiest(), hottest = work.hottest();
     TileLimits limits = {}; /* with the least time of any choice, to compare with other kernels */
     double least_cost = INFINITY;
 
@@ -99,10 +99,12 @@ class WgmmaTiles {
 
     /* What a gradient would lose under a skewed routing, as it waited for its longest expert. */
     double at_risk(const Tiling &tiling, Sharing sharing, double time) const {
+        if (!work.gradient)
+            return 0;
         Size hot = tiling.largest;
         hot.depth =
-            least(work.hottest(), sharing.length > 0 ? sharing.length : INFINITY) / sharing.sharers;
-        return work.gradient ? most(costs.launch + waiting(tiling, hot, sharing) - time, 0) : 0;
+            least(hottest, sharing.length > 0 ? sharing.length : INFINITY) / sharing.sharers;
+        return most(costs.launch + waiting(tiling, hot, sharing) - time, 0);
     }
 
     void consider(const Tiling &tiling, double length, int sharers) {
