@@ -42,13 +42,15 @@ class ShiftedLoads {
         const uint64_t address = place + uint64_t(uint32_t(source)) * product.source_stride;
         const auto *chunk = reinterpret_cast<const char *>(address & -uint64_t(VECTOR_BYTES));
         const int lead = int(address % VECTOR_BYTES);
-        const bool zeros = source < 0 || (NEAR_END && left + lead <= 0);
-        if (!NEAR_END || zeros)
-            copy_16(to, chunk, zeros);
-        else if (chunk != last_chunk)
-            copy_part_of_16(to, chunk, least(left + lead, VECTOR_BYTES));
-        else
-            store_shared(to, last_words);
+        if constexpr (NEAR_END) {
+            const int bytes = source < 0 ? 0 : most(least(left + lead, VECTOR_BYTES), 0);
+            const bool is_last = bytes > 0 && chunk == last_chunk;
+            copy_part_of_16(to, chunk, bytes, !is_last);
+            if (is_last)
+                store_shared(to, last_words);
+        } else {
+            copy_16(to, chunk, source < 0 || left <= -VECTOR_BYTES);
+        }
         return lead;
     }
 
@@ -117,8 +119,12 @@ class ShiftedLoads {
                 look_up(entries, rows.begin);
             }
             const int left = (width - column) * int(sizeof(uint16_t));
+            /* What follows a gradient's columns reaches no sum that is stored. */
+            const bool near_end =
+                left < BOX_ROW_BYTES + VECTOR_BYTES &&
+                (!down || warp_ballot(most(sources[0], sources[1]) >= product.source_rows - 2));
             filler.await_room();
-            if (part.count > 0 && left >= BOX_ROW_BYTES + VECTOR_BYTES)
+            if (part.count > 0 && !near_end)
                 fill<false>(sources, column, left);
             else if (part.count > 0)
                 fill<true>(sources, column, left);

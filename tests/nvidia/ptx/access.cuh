@@ -16,8 +16,9 @@ inline void copy_16(uint32_t to, const void *from, uint32_t zeros, bool wanted =
         nvidia::start_copy(to, from, 16, zeros ? 0 : 16);
 }
 
-inline void copy_part_of_16(uint32_t to, const void *from, int bytes) {
-    nvidia::start_copy(to, from, 16, bytes);
+inline void copy_part_of_16(uint32_t to, const void *from, int bytes, bool wanted = true) {
+    if (wanted)
+        nvidia::start_copy(to, from, 16, bytes);
 }
 
 inline void load_if(bool condition, uint4 &words, const void *from) {
