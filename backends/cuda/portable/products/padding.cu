@@ -13,7 +13,7 @@ constexpr int64_t SCRATCH_ALIGNMENT = 256;
 struct Job {
     const uint16_t *from;
     uint32_t *to;
-    int64_t from_matrix, from_row, to_row, length, rows;
+    int64_t from_matrix, from_row, to_row, length, padded, rows;
     const int32_t *index, *offsets; /* ? */
     int experts, source_rows, matrix_rows, pieces, lane_shift;
     unsigned blocks;
@@ -40,7 +40,7 @@ DEVICE void copy_piece(const Job &job, unsigned block, uint32_t *fault) {
     const uint16_t *const from =
         job.from + matrix * job.from_matrix + source * job.from_row + first;
     const int length = source < 0 ? 0 : int(least(job.length - first, 2 * EACH * lanes));
-    const int padded = int(least(ceil_div(job.length, OCTET) * OCTET - first, 2 * EACH * lanes));
+    const int padded = int(least(job.padded - first, 2 * EACH * lanes));
 
     uint32_t low[EACH], high[EACH];
 #pragma unroll
@@ -66,6 +66,8 @@ __global__ void __launch_bounds__(THREADS) copy_padded(Jobs jobs, uint32_t *faul
     }
 }
 
+int64_t rounded_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
+
 Job job_of(const Padding::Copied &copied) {
     const auto &[source, target, index, offsets] = copied;
     const int halves = moe_dtype_bytes(source.dtype) / 2, row_axis = source.rank - 2;
@@ -75,6 +77,8 @@ Job job_of(const Padding::Copied &copied) {
     job.from_row = source.stride[row_axis] * halves;
     job.to_row = target.stride[row_axis] * halves;
     job.length = source.shape[row_axis + 1] * halves;
+    /* A sector that is written in part has to be read from memory. */
+    job.padded = least(rounded_up(job.length, SECTOR_BYTES / 2), job.to_row);
     job.index = data_of<int32_t>(index);
     job.offsets = data_of<int32_t>(offsets);
     job.experts = int(offsets.shape[0] - 1);
@@ -82,15 +86,16 @@ Job job_of(const Padding::Copied &copied) {
     job.matrix_rows = int(target.shape[row_axis]);
     job.rows = job.matrix_rows * (row_axis ? source.shape[0] : 1);
     job.from_matrix = row_axis ? source.stride[0] * halves : 0;
-    const int64_t words = ceil_div(job.length, OCTET) * OCTET / 2;
+    /* Matrices without gaps are copied as one, which saves each thread a division. */
+    if (job.from_matrix == job.matrix_rows * job.from_row && job.rows <= INT32_MAX && row_axis)
+        job.matrix_rows = int(job.rows);
+    const int64_t words = job.padded / 2;
     while (1 << job.lane_shift < WARP && EACH << job.lane_shift < words)
         job.lane_shift++;
     job.pieces = int(ceil_div(words, EACH << job.lane_shift));
     job.blocks = unsigned(ceil_div(job.rows, THREADS >> job.lane_shift) * job.pieces);
     return job;
 }
-
-int64_t rounded_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
 
 } // namespace
 
@@ -117,7 +122,7 @@ void Padding::widen_halves(moe_tensor &tensor) {
     const bool transposed = tensor.rank == 3 && is_transposed(tensor);
     const int element = moe_dtype_bytes(tensor.dtype), last = tensor.rank - 1;
     moe_tensor source = transposed ? moe_transposed(tensor) : tensor;
-    const int64_t half = source.shape[last] / 2, padded = rounded_up(half, VECTOR_BYTES / element);
+    const int64_t half = source.shape[last] / 2, padded = rounded_up(half, SECTOR_BYTES / element);
     source.shape[last] = 2 * padded;
     moe_tensor copy = allot(source);
     tensor = transposed ? moe_transposed(copy) : copy;

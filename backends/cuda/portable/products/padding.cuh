@@ -22,7 +22,7 @@ class Padding {
     /* Likewise, but the shape then includes the zeros. */
     void widen(moe_tensor &tensor);
 
-    /* Likewise, with zeros after each half of a stored row. */
+    /* Likewise, with zeros after each half of a stored row, to the end of a sector. */
     void widen_halves(moe_tensor &tensor);
 
     /* As widen, for the rows that an index picks, after which there is no index. As in a product,
