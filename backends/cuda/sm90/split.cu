@@ -18,16 +18,25 @@ double fma_microseconds(const Workload &work, double tiles) {
     return LAUNCH + work.finding() + hypot(busy, work.streaming()) + work.adding_dscale();
 }
 
+/* The weights then only stream through, which the split loop does no faster, and often worse than
+ * its estimate: it has few blocks, and their number hangs on the routing. */
+bool is_decoding(const Workload &work) {
+    return !work.gradient && work.left.aligned && work.right.aligned &&
+           work.rows <= 2 * work.experts;
+}
+
 /* Fma is PORTABLE without its padding. */
 template <class Split, class Fma, moe_kernel &PORTABLE>
 struct Rivals {
     static int64_t accepts_fma(void *device, const moe_op *op) {
         const auto &args = args_of<typename Split::Args>(op);
         const gpu_device &gpu = device_of(device);
+        if (!Split::can_take(device, args))
+            return MOE_DECLINE;
+        const Workload work = Workload::of(args);
         const bool is_sooner =
-            Split::can_take(device, args) &&
-            fma_microseconds(Workload::of(args), Fma::tiles_of(gpu, args).microseconds) <
-                Split::tiles_of(gpu, args).microseconds;
+            is_decoding(work) || fma_microseconds(work, Fma::tiles_of(gpu, args).microseconds) <
+                                     Split::tiles_of(gpu, args).microseconds;
         return is_sooner ? PORTABLE.accepts(device, op) : MOE_DECLINE;
     }
 
