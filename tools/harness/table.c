@@ -139,7 +139,7 @@ const family small_families[] = {
     {2, "{matmul +index|matmul_wgrad +x_index +g_index} dtype=f32 T=400 K=8 E=8 H=131 I=395"},
     /* Tiles of two warpgroups, and a few long experts whose rows are cut. */
     {2, "matmul_wgrad" HALVES " {+|-}x_index T=250 K=1 E=140 H=131 I=72"},
-    {2, WGRAD HALVES " H=8 I={8|24} K=1 counts={8000,300|0,8200}"},
+    {8, WGRAD HALVES " H={8|9} I={8|24} K=1 counts={8000,300|0,8200|70,0,4000,1}"},
     {12, "router" FLOATS INTS " T={1|9|40} H={5|64|72}" FEW_EXPERTS SCORES
          " {|+router_bias|+bias|-x -router|L=2}"},
     {8, "router_grad" FLOATS INTS " T={1|9|40} H={5|64|72}" FEW_EXPERTS SCORES SUMS
@@ -257,6 +257,7 @@ const family large_families[] = {
     /* Tokens that outgrow L2, which the GEMM takes in passes. */
     {4, "{matmul|matmul_act|matmul_act_grad} +index" HALVES " T=6200 H={2048|2051} I=8 K=2"
         " {E=5|E=3 routing=skewed|E=4 unrouted=30 lead=2}"},
+    {3, "matmul_wgrad +x_index T=6200 H={2048|2051} I=8 K=2 {E=5|E=60 routing=skewed|E=100}"},
     /* The combine of dx, which may share a kernel with the gradient of w1. */
     {14, "experts_grad" HALVES LAYOUTS SUMS ALIGNED_LAYOUT " I=8 {T=1 H=8|T=37 H=24|T=90 H=264"
          "|T=9000 H=40} {E=5 K=2|E=20 K=9|E=3 K=1}"

@@ -39,21 +39,23 @@ struct Epilogue {
         }
     }
 
-    /* Calls meanwhile() while the copy engine stores a team's part, if that is wanted. */
-    template <class Meanwhile>
+    /* Calls meanwhile() while the copy engine stores a team's part, if that is wanted. An
+     * ACTIVATED part is of a, and has a box for each pair. */
+    template <bool ACTIVATED = false, class Meanwhile>
     DEVICE void store_and(const Product &stored, const Tile &tile, int team,
                           Meanwhile meanwhile) const {
         const Part part = tile.part(team);
-        const bool stores = stored.stores && epilogue_thread() == 0;
+        const bool stores =
+            (ACTIVATED ? !stored.unaligned : stored.stores) && epilogue_thread() == 0;
         if (stores) {
             fence_async_proxy();
-            for (int box = 0; box < tile.boxes; box++) {
-                const int column = stored.column(tile, box);
+            for (int box = 0; box < tile.boxes >> ACTIVATED; box++) {
+                const int column = stored.column(tile, box << ACTIVATED);
                 int4 at = ragged_box(column, part.first, part.count);
-                if (stored.stacked())
+                if (!ACTIVATED && stored.stacked())
                     at = stored.transpose ? stack_box(part.first, column, tile.expert)
                                           : stack_box(column, part.first, tile.expert);
-                store_box(stored.c_maps[stored.half(box)], at,
+                store_box(ACTIVATED ? chain.activated_map : stored.c_maps[stored.half(box)], at,
                           shared_address(&shared.c[team][box]));
             }
         }
@@ -65,6 +67,12 @@ struct Epilogue {
 
     DEVICE void store(const Product &stored, const Tile &tile) {
         drain(tile, [&](int team) { store_and(stored, tile, team, [] {}); });
+    }
+
+    DEVICE void store_by_lines(const Target &c, int matrix, const Tile &tile) {
+        drain(tile, [&](int team) {
+            store_lines(shared.c[team], lines_of_c(product, c, matrix, tile, tile.part(team)));
+        });
     }
 
     /* Unaligned rows take a pass for each half of h, and a last one for a, which replaces it. */
@@ -104,19 +112,12 @@ struct Epilogue {
                 });
             });
         drain(tile, [&](int team) {
-            const Part part = tile.part(team);
-            if (product.unaligned) {
-                StagedLines lines = activator.lines_of_a(tile, part);
+            store_and<true>(product, tile, team, [&] {
+                StagedLines lines = activator.lines_of_a(tile, tile.part(team));
                 lines.order = {};
-                store_lines(shared.c[team], lines);
-            } else if (epilogue_thread() == 0) {
-                fence_async_proxy();
-                for (int box = 0; box < tile.boxes / 2; box++)
-                    store_box(chain.activated_map,
-                              ragged_box(product.column(tile, 2 * box), part.first, part.count),
-                              shared_address(&shared.c[team][box]));
-                await_box_reads();
-            }
+                if (product.unaligned)
+                    store_lines(shared.c[team], lines);
+            });
         });
     }
 
@@ -153,17 +154,17 @@ struct Epilogue {
             });
         else if (product.output == UNALIGNED)
             tiles.for_each([&](const Tile &tile) {
-                drain(tile, [&](int team) {
-                    store_lines(shared.c[team], lines_of_c(product, tile, tile.part(team)));
-                });
+                store_by_lines(product.c, product.weight_gradient ? tile.expert : 0, tile);
             });
         else if (product.output == WIDE)
             tiles.for_each([&](const Tile &tile) {
                 ride_until_staged(tile);
+                if (tile.expert >= product.first_rounded)
+                    return store_by_lines(chain.whole, tile.expert - product.runs, tile);
 #pragma unroll 1
                 for (int box = 0; box < tile.boxes; box += WIDE_BOXES)
                     drain(tile, [&](int team) {
-                        WideRound(product, shared.c[team], tile, tile.part(team), box).store<T>();
+                        WideRound(chain, shared.c[team], tile, tile.part(team), box).store<T>();
                     });
             });
         else if (product.output == TEAMS_ACTIVATE)

@@ -99,10 +99,12 @@ moe_status enqueue_chain(const moe_launch *launch, Chain &chain, const MapMaker 
     for (int link = 0; link < chain.length; link++) {
         Product &product = chain.links[link];
         const int64_t tiles = int64_t(product.m_tiles) * product.n_tiles * product.runs;
-        /* A short tile is over before a claim comes back. Given plenty, claims can come early. */
+        /* A short tile is over before a claim comes back. Given plenty, claims can come early,
+         * unless tiles share sectors of h: those are to be written at the same time. */
+        const bool shares = product.h.data && product.width * ELEMENT_BYTES % SECTOR_BYTES != 0;
         const int64_t likely =
             most(tiles, int64_t(least(product.rows, groups.experts)) / 2 * product.n_tiles);
-        product.eager = !product.weight_gradient && product.run_steps < CLAIM_STEPS &&
+        product.eager = !product.weight_gradient && product.run_steps < CLAIM_STEPS && !shares &&
                         likely > 4 * TILE_SLOTS * most_clusters;
         product.fault = device_of(launch).fault;
         most_tiles += tiles * (groups.offsets ? groups.experts + 2 : 1);

@@ -30,11 +30,12 @@ inline bool is_shifted(const moe_tensor &x, const moe_tensor &index) {
     return !mappable(x) || (moe_present(&index) && x.shape[1] % CHUNK != 0);
 }
 
-/* Whether x is to be the A operand as it lies, for tiles of this depth. Shifting slows each step,
- * so an aligned copy costs less if many tiles read x, or a few long ones. */
+/* Whether x is to be the A operand as it lies, for tiles of this depth if that cannot be cut.
+ * Shifting slows each step, so an aligned copy costs less if many tiles read x, or a few long ones.
+ */
 inline bool loads_in_place(const moe_tensor &x, const moe_tensor &index, int64_t n_width,
-                           int64_t depth) {
-    constexpr double ELEMENT = 6.7e-7, DEPTH = 0.012; /* microseconds, for the device and a tile */
+                           int64_t depth = 0) {
+    constexpr double ELEMENT = 4.5e-7, DEPTH = 0.005; /* microseconds, for the device and a tile */
     if (!is_16_bit(x) || x.shape[0] == 0 || x.stride[0] * ELEMENT_BYTES > UINT32_MAX)
         return false;
     if (!is_shifted(x, index))
@@ -49,6 +50,12 @@ inline bool loads_in_place(const moe_tensor &x, const moe_tensor &index, int64_t
 /* In a product with w. */
 inline bool loads_in_place(const moe_tensor &x, const moe_tensor &index, const moe_tensor &w) {
     return loads_in_place(x, index, w.shape[1], w.shape[2]);
+}
+
+/* Whether this many gathered rows repeat the rows of an x that L2 cannot hold. */
+inline bool rereads_past_l2(const moe_tensor &x, int64_t rows) {
+    constexpr int CACHED_BYTES = 24 << 20;
+    return rows >= 2 * x.shape[0] && moe_elements(&x) * ELEMENT_BYTES > CACHED_BYTES;
 }
 
 /* Whether an epilogue can move this tensor's rows in whole chunks. An absent one needs nothing. */
@@ -106,12 +113,8 @@ inline int run_count(int64_t m_width, int64_t n_width, int64_t k_width, int clus
     return int(most<int64_t>(least(clusters / tiles, k_width / SHORTEST_RUN), 1));
 }
 
-/* Of a row product, whose runs must end in f32. */
-inline int row_runs(const void *device, const moe_tensor &index, const moe_tensor &offsets,
-                    const moe_tensor &w, const moe_tensor &out) {
-    const bool cuts = out.dtype == MOE_F32 && !moe_present(&offsets) && !moe_present(&index);
-    return cuts ? run_count(out.shape[0], w.shape[1], w.shape[2], clusters_of(device)) : 1;
-}
+/* The length of a row of those results, which lets the copy engine store it. */
+inline int64_t in_quads(int64_t columns) { return ceil_div(columns, QUAD) * QUAD; }
 
 inline Runs dense_runs(int count) { return runs_of(moe_tensor{}, count, 1, false); }
 
@@ -126,23 +129,30 @@ inline bool threads_are_sooner(const Product &product, const moe_tensor &c) {
     return !rows_aligned(c, SECTOR_BYTES) && c.shape[c.rank - 1] >= TILE_M && depth <= TILE_M;
 }
 
+inline bool is_rounded(const moe_tensor &c, bool accumulate) { return is_16_bit(c) && !accumulate; }
+
 /* `c` is C, or its transpose, with contiguous rows. */
+inline Target target_of(const moe_tensor &c, bool accumulate) {
+    return {{data_of(c), c.stride[c.rank - 2], c.dtype},
+            c.rank == 3 ? c.stride[0] : 0,
+            rows_aligned(c, QUAD * moe_dtype_bytes(c.dtype)) && c.shape[c.rank - 1] % QUAD == 0,
+            accumulate};
+}
+
 inline void set_c(Product &product, MapMaker &maps, const moe_tensor &c, bool accumulate,
                   bool prefers_threads = false) {
-    const bool rounds = is_16_bit(c) && !accumulate;
-    product.wide = {data_of(c), c.stride[c.rank - 2], c.dtype};
-    product.wide_stride = c.rank == 3 ? c.stride[0] : 0;
-    product.wide_quads = rows_aligned(c, VECTOR_BYTES) && c.shape[c.rank - 1] % QUAD == 0;
-    product.accumulate = accumulate;
+    const bool rounds = is_rounded(c, accumulate);
+    product.first_rounded = rounds ? 0 : INT32_MAX;
+    product.c = target_of(c, accumulate);
     product.stores = rounds ? chunked(c) && !prefers_threads
-                            : c.dtype == MOE_F32 && product.wide_quads && mappable(c);
+                            : c.dtype == MOE_F32 && product.c.quads && mappable(c);
     product.output = !rounds ? WIDE : product.stores ? STORE : UNALIGNED;
     if (product.stores)
         product.c_maps[0] = c.rank == 3 ? maps.stack(c) : maps.ragged(c);
 }
 
 /* Enqueues a chain whose first product goes to `c`. If its k is cut into runs, those go to the
- * scratch first, after any schedule. */
+ * scratch first, after any schedule and its table of runs. */
 inline moe_status enqueue_into(const moe_launch *launch, Chain &chain, MapMaker &maps,
                                const moe_tensor &c, bool accumulate, int32_t dtype, Groups groups) {
     Product &product = chain.links[0];
@@ -153,11 +163,18 @@ inline moe_status enqueue_into(const moe_launch *launch, Chain &chain, MapMaker 
     const int64_t rows = c.shape[c.rank - 2], columns = c.shape[c.rank - 1];
     moe_mem partials = launch->scratch;
     partials.offset += uint64_t(schedule_bytes(groups.offsets, product.runs));
-    set_c(product, maps, moe_matrices(partials, MOE_F32, product.runs, rows, columns), false);
+    groups.runs.place_tables(partials);
+    partials.offset += uint64_t(groups.runs.table_bytes());
+    set_c(product, maps, moe_matrices(partials, MOE_F32, product.runs, rows, in_quads(columns)),
+          false);
+    chain.whole = target_of(c, accumulate);
+    if (is_rounded(c, accumulate))
+        product.first_rounded = product.runs;
     const moe_status status = enqueue_chain(launch, chain, maps, dtype, groups);
-    return status != MOE_OK ? status
-                            : add_partials(launch, static_cast<const float *>(product.wide.data),
-                                           groups.runs, matrices_of(c), accumulate);
+    return status != MOE_OK
+               ? status
+               : add_partials(launch, static_cast<const float *>(product.c.rows.data), groups.runs,
+                              matrices_of(c), accumulate, int(in_quads(columns) - columns));
 }
 
 #endif

@@ -198,8 +198,8 @@ struct MathTeam {
     }
 
     template <int BOXES, bool TRANSPOSE>
-    DEVICE void finish(const Sums<BOXES> &sums) {
-        if (product.output == WIDE) {
+    DEVICE void finish(const Tile &tile, const Sums<BOXES> &sums) {
+        if (WEIGHT_GRADIENT ? tile.expert < product.first_rounded : product.output == WIDE) {
 #pragma unroll
             for (int box = 0; box < BOXES; box += WIDE_BOXES)
                 hand_over([&] { stage_wide<BOXES, TRANSPOSE>(sums, box); });
@@ -229,9 +229,9 @@ struct MathTeam {
             add_bias(sums, bias);
 
         if (WEIGHT_GRADIENT && product.transpose)
-            finish<BOXES, true>(sums);
+            finish<BOXES, true>(tile, sums);
         else
-            finish<BOXES, false>(sums);
+            finish<BOXES, false>(tile, sums);
     }
 
     DEVICE void operator()(const Tile &tile) {

@@ -1,5 +1,5 @@
 /* The weight gradient on the GEMM. */
-#include "weight_gradient.cuh"
+#include "estimates/gradient_cuts.cuh"
 
 namespace {
 
@@ -12,24 +12,24 @@ int64_t accepts(void *device, const moe_op *op) {
     if (!gradient.a_in_place() || gradient.copied_elements() > 0 ||
         !countable(gradient.rows, stored.shape[0], gradient.c.shape[1], gradient.c.shape[2]))
         return MOE_DECLINE;
-    const int runs = gradient.runs(device, args.offsets).limit;
-    const int64_t partials = runs > 1 ? runs * stored.shape[1] * stored.shape[2] : 0;
-    return schedule_bytes(moe_present(&args.offsets), runs > 1 ? runs : stored.shape[0]) +
-           partials * int64_t(sizeof(float));
+    const Runs runs = GradientCuts(device, args, gradient).runs;
+    if (runs.limit == 1)
+        return schedule_bytes(moe_present(&args.offsets), stored.shape[0]);
+    return schedule_bytes(runs.grouped, runs.limit) + runs.table_bytes() +
+           runs.limit * stored.shape[1] * in_quads(stored.shape[2]) * int64_t(sizeof(float));
 }
 
 moe_status run(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_matmul_wgrad_args>(op);
     const WeightGradient gradient = WeightGradient::of(args);
     const moe_tensor stored = as_stored(gradient.c);
-    const Runs runs = gradient.runs(launch->device, args.offsets);
+    const Runs runs = GradientCuts(launch->device, args, gradient).runs;
     Chain chain = {{gradient.cut(launch->device, runs)}, 1};
     Product &product = chain.links[0];
 
     MapMaker maps(launch);
     set_a(product, maps, gradient.a, gradient.index);
     product.b_map = maps.ragged(gradient.b);
-    product.transpose = gradient.c.stride[2] != 1;
     if (launch->rider) {
         const auto &combine = args_of<moe_combine_args>(launch->rider);
         chain.rider = combine_of<uint16_t>(combine, device_of(launch));

@@ -10,18 +10,15 @@ void pad_rows(moe_tensor &x, const moe_tensor &index, const moe_tensor &w, Paddi
         padding.widen(x);
 }
 
-void pad_weight(moe_tensor &w, const moe_tensor &x, const moe_tensor &index, Padding &padding) {
-    if (!mappable(as_stored(w)) && repays_copy(w, x, index))
+void pad_weight(moe_tensor &w, Padding &padding) {
+    if (!mappable(as_stored(w)))
         padding.align(w);
 }
 
 template <class Args>
 void pad_forward(Args &args, Padding &padding) {
     const bool paired = is_paired(args);
-    if (halves_aligned(args.w, paired))
-        pad_weight(args.w, args.x, args.index, padding);
-    else if (repays_copy(args.w, args.x, args.index))
-        padding.widen_halves(args.w);
+    halves_aligned(args.w, paired) ? pad_weight(args.w, padding) : padding.widen_halves(args.w);
     pad_rows(args.x, args.index, args.w, padding);
     if (!in_pairs(args.bias, paired))
         paired ? padding.widen_halves(args.bias) : padding.widen(args.bias);
@@ -29,7 +26,7 @@ void pad_forward(Args &args, Padding &padding) {
 
 void pad_backward(moe_matmul_act_grad_args &args, Padding &padding) {
     pad_rows(args.g, args.index, args.w, padding);
-    pad_weight(args.w, args.g, args.index, padding);
+    pad_weight(args.w, padding);
 }
 
 void pad_factors(moe_matmul_wgrad_args &args, Padding &padding) {

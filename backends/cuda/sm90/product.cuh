@@ -50,6 +50,9 @@ struct alignas(16) Band {
 constexpr int UNOWNED = -1; /* the expert of rows that are to be zeroed */
 constexpr int NO_MORE = -2; /* the expert of the tile after a product's last */
 
+constexpr int MOST_SORTED =
+    1024; /* with more experts than this, none is a long job, and none is cut */
+
 /* Written by the scheduling kernel. */
 struct Schedule {
     uint32_t claimed;
@@ -84,6 +87,14 @@ struct Tile {
     }
 };
 
+/* C as the epilogue's threads reach it. */
+struct Target {
+    AnyFloats rows; /* of C, or of its transpose */
+    int64_t stride; /* between experts, or runs */
+    bool quads;     /* every run of four elements is whole and aligned */
+    bool accumulate;
+};
+
 struct Product {
     CUtensorMap a_map, b_map;
     CUtensorMap c_maps[2]; /* the second is for the up half of a concatenated h */
@@ -100,7 +111,7 @@ struct Product {
     bool paired;                 /* B's boxes come by turns from the gate half and the up half */
 
     bool eager;          /* tiles are claimed in advance */
-    int passes;          /* over the experts, each of which takes a part of the gathered tokens */
+    int passes;          /* over the experts, each on some of the gathered rows or columns */
     int runs, run_steps; /* k may be cut into runs that each give their own C */
 
     /* An A that is gathered, or shifted, or both. */
@@ -114,12 +125,10 @@ struct Product {
     int bias_width; /* like n_width, but either may be of a padded copy */
 
     Output output;
-    bool stores;         /* through c_maps */
-    bool transpose;      /* m is C's contiguous axis */
-    AnyFloats wide;      /* the rows of C, or of its transpose */
-    int64_t wide_stride; /* between experts, or runs */
-    bool wide_quads;     /* every run of four elements is whole and aligned */
-    bool accumulate;
+    bool stores;    /* through c_maps */
+    bool transpose; /* m is C's contiguous axis */
+    Target c;
+    int first_rounded; /* of a weight gradient's matrices; those before it are WIDE */
 
     moe_activation activation;
     int width;      /* I */
@@ -164,6 +173,8 @@ struct Chain {
     Ring a_ring, b_ring;
     Schedule *schedule; /* null without offsets */
     uint32_t *finished; /* for each tile of rows, how much of the first product is done */
+
+    Target whole; /* where k is cut, for the experts that are not. Their numbers follow the runs' */
 
     Combine<uint16_t> rider; /* for the epilogue's spare time */
     int rider_tokens;

@@ -9,7 +9,6 @@
 #include "product.cuh"
 
 constexpr int SCHEDULE_THREADS = 256;
-constexpr int MOST_SORTED = 1024; /* with more experts than this, no single one is a long job */
 
 /* Calls visit(band) on every thread, for each expert and, as UNOWNED, the rows before and after
  * them all. Threads with nothing to visit get an empty UNOWNED band. Bad offsets are cut to the
@@ -34,11 +33,23 @@ DEVICE void for_each_group(Groups groups, int rows, uint32_t *fault, Visit visit
     }
 }
 
+/* Gives out consecutive places to all the block's threads at once, in their order. */
+struct Places {
+    int count = 0;
+
+    DEVICE int take(int wanted) {
+        using Scan = cub::BlockScan<int, SCHEDULE_THREADS, cub::BLOCK_SCAN_WARP_SCANS>;
+        __shared__ Scan::TempStorage storage;
+        int first, total;
+        Scan(storage).ExclusiveSum(wanted, first, total);
+        count += total;
+        return count - total + first;
+    }
+};
+
 /* Lists a band for each tile of rows. A block lists one pass: a share of each expert's rows. */
 static __global__ void schedule_rows(Schedule *schedule, uint32_t *finished, Groups groups,
                                      int rows, uint32_t *fault) {
-    using Scan = cub::BlockScan<int, SCHEDULE_THREADS, cub::BLOCK_SCAN_WARP_SCANS>;
-    __shared__ Scan::TempStorage storage;
     await_earlier_kernels();
     const uint32_t pass = blockIdx.x, passes = gridDim.x;
     const int counters = finished && pass == 0 ? rows / TILE_M + groups.experts : 0;
@@ -49,19 +60,13 @@ static __global__ void schedule_rows(Schedule *schedule, uint32_t *finished, Gro
         const uint32_t tiles = wanted ? ceil_div(uint32_t(group.end - group.begin), TILE_M) : 0;
         return int((tiles * number + passes / 2) / passes);
     };
-    int count = 0;
-    const auto place_of = [&](int tiles) {
-        int first, total;
-        Scan(storage).ExclusiveSum(tiles, first, total);
-        count += total;
-        return count - total + first;
-    };
+    Places places;
     if (pass > 0)
         for_each_group(groups, rows, fault,
-                       [&](Band group) { place_of(tiles_before(group, pass)); });
+                       [&](Band group) { places.take(tiles_before(group, pass)); });
     for_each_group(groups, rows, fault, [&](Band group) {
         const int skipped = tiles_before(group, pass);
-        const int tiles = tiles_before(group, pass + 1) - skipped, first = place_of(tiles);
+        const int tiles = tiles_before(group, pass + 1) - skipped, first = places.take(tiles);
         /* Every band reads the weights again, so one tile more does not start another. */
         const int band_tiles = ceil_div(tiles, most((tiles + BAND_TILES / 2) / BAND_TILES, 1));
         for (int tile = 0; tile < tiles; tile += band_tiles) {
@@ -74,60 +79,72 @@ static __global__ void schedule_rows(Schedule *schedule, uint32_t *finished, Gro
     });
     if (threadIdx.x == 0 && pass == passes - 1) {
         schedule->claimed = 0;
-        schedule->count = count;
+        schedule->count = places.count;
     }
 }
 
-/* Lists the experts, so that no long reduction starts late: by a counting sort, with a class of
- * sizes for each thread. */
-static __global__ void schedule_experts(Schedule *schedule, Groups groups, int rows,
-                                        uint32_t *fault) {
-    __shared__ int begins[MOST_SORTED], sizes[MOST_SORTED], places[SCHEDULE_THREADS];
-    __shared__ uint32_t largest;
+/* Lists a gradient's experts, or their runs if it has more than one, and then fills the table of
+ * those. One expert's runs are made alike in length. So that no long one starts late, they go
+ * through a counting sort, with a class of sizes for each thread. */
+static __global__ void schedule_gradient(Schedule *schedule, Groups groups, int rows,
+                                         uint32_t *fault) {
+    __shared__ Band experts[MOST_SORTED]; /* `first` is the number of its first run */
+    __shared__ int places[SCHEDULE_THREADS];
+    __shared__ uint32_t longest;
     places[threadIdx.x] = 0;
     if (threadIdx.x == 0)
-        largest = 1;
+        longest = 1;
     await_earlier_kernels();
+    const Runs &runs = groups.runs;
+    const bool cuts = runs.limit > 1;
+    const auto count_of = [&](Band group) {
+        return cuts ? int(ceil_div(uint32_t(group.end - group.begin), uint32_t(runs.length))) : 1;
+    };
+    const auto steps_of = [&](Band group) {
+        return ceil_div(uint32_t(group.end - group.begin),
+                        uint32_t(most(count_of(group), 1) * BOX));
+    };
     const int sorted = groups.experts <= MOST_SORTED ? groups.experts : 0;
+    Places numbers;
     for_each_group(groups, rows, fault, [&](Band group) {
-        if (group.expert != UNOWNED && sorted) {
-            begins[group.expert] = group.begin;
-            sizes[group.expert] = group.end - group.begin;
-            atomicMax(&largest, uint32_t(group.end - group.begin));
-        } else if (group.expert != UNOWNED) {
+        const bool owned = group.expert != UNOWNED;
+        group.first = cuts ? numbers.take(owned ? count_of(group) : 0) : 0;
+        if (owned && cuts)
+            runs.first_run[group.expert + 1] = group.first;
+        if (owned && sorted) {
+            experts[group.expert] = group;
+            atomicMax(&longest, steps_of(group));
+        } else if (owned) {
             schedule->bands[group.expert] = group;
         }
     });
-    const float scale = (SCHEDULE_THREADS - 1) * fast_reciprocal(float(largest));
-    const auto place_of = [&](int e) { return &places[int(float(largest - sizes[e]) * scale)]; };
+    const float scale = (SCHEDULE_THREADS - 1) * fast_reciprocal(float(longest));
+    const auto place_of = [&](Band group) {
+        return &places[int(float(longest - steps_of(group)) * scale)];
+    };
     for (int e = int(threadIdx.x); e < sorted; e += SCHEDULE_THREADS)
-        atomicAdd(place_of(e), 1);
+        atomicAdd(place_of(experts[e]), count_of(experts[e]));
     __syncthreads();
     places[threadIdx.x] = block_scan(places[threadIdx.x]).before;
     __syncthreads();
-    for (int e = int(threadIdx.x); e < sorted; e += SCHEDULE_THREADS)
-        schedule->bands[atomicAdd(place_of(e), 1)] = {e, begins[e], begins[e] + sizes[e], 0};
+    for (int e = int(threadIdx.x); e < sorted; e += SCHEDULE_THREADS) {
+        const Band group = experts[e];
+        const int count = count_of(group);
+        const int64_t length = int64_t(steps_of(group)) * BOX;
+        const auto start = [&](int run) {
+            return int(least(group.begin + run * length, group.end));
+        };
+        Band *const bands = &schedule->bands[atomicAdd(place_of(group), count)];
+        for (int run = 0; run < count; run++)
+            bands[run] = {count > 1 ? group.first + run : cuts * runs.limit + e, start(run),
+                          start(run + 1), 0};
+    }
     if (threadIdx.x == 0) {
         schedule->claimed = 0;
-        schedule->count = groups.experts;
+        schedule->count = cuts ? numbers.count : groups.experts;
+        if (cuts)
+            runs.first_run[groups.experts + 1] = numbers.count;
     }
-}
-
-/* Lists the runs of a gradient as if they were experts. One expert's are made alike in length. */
-static __global__ void schedule_runs(Schedule *schedule, Runs runs, uint32_t *fault) {
-    await_earlier_kernels();
-    runs.walk_by_warp(fault, [&](int group, Range rows, Range own) {
-        const int steps = int(ceil_div(uint32_t(rows.count), uint32_t(most(own.count, 1) * BOX)));
-        const auto start = [&](int run) {
-            return rows.begin + int(least(int64_t(run) * steps * BOX, rows.count));
-        };
-        for (int run = 0; run < own.count; run++)
-            schedule->bands[own.begin + run] = {own.begin + run, start(run), start(run + 1), 0};
-        if (group == runs.experts + 1) {
-            schedule->claimed = 0;
-            schedule->count = own.begin;
-        }
-    });
 }
 
 inline moe_status enqueue_schedule(const moe_launch *launch, const Chain &chain, Groups groups) {
@@ -135,9 +152,7 @@ inline moe_status enqueue_schedule(const moe_launch *launch, const Chain &chain,
     if (!first.weight_gradient)
         return enqueue(launch, schedule_rows, first.passes, SCHEDULE_THREADS, 0, chain.schedule,
                        chain.finished, groups, first.rows, first.fault);
-    if (first.runs > 1)
-        return enqueue(launch, schedule_runs, 1, WARP, 0, chain.schedule, groups.runs, first.fault);
-    return enqueue(launch, schedule_experts, 1, SCHEDULE_THREADS, 0, chain.schedule, groups,
+    return enqueue(launch, schedule_gradient, 1, SCHEDULE_THREADS, 0, chain.schedule, groups,
                    first.rows, first.fault);
 }
 

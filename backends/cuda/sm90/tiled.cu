@@ -3,10 +3,11 @@
  * The GEMM is the faster by far once its tiles of 256 x 256 are full and many. These start sooner,
  * can cut any depth, and need no padded copy. "wgmma.tiled" takes the calls that it is expected to
  * end sooner, before the GEMM sees them; "wgmma.general" takes what the GEMM leaves. */
-#include "estimates/gemm_time.cuh"
+#include "estimates/gradient_cuts.cuh"
 #include "estimates/wgmma_tiles.cuh"
 #include "portable/products/column_product.cuh"
 #include "portable/products/padding.cuh"
+#include "row_factors.cuh"
 
 namespace {
 
@@ -25,8 +26,7 @@ struct ByRows {
     using Kernel = RowKernel<WgmmaLoops, Epilogue, WgmmaTiles<WgmmaLoops>>;
 
     static double on_gemm(const void *device, const Args &args) {
-        return gemm_microseconds(device, Workload::of(args), Epilogue::operands_of(args),
-                                 args.*OUT);
+        return RowFactors::of(device, args).microseconds(device, Workload::of(args), args.*OUT);
     }
 
     static void pad(Args &args, Padding &padding) {
@@ -44,7 +44,7 @@ struct ByColumns {
     using Kernel = ColumnKernel<WgmmaLoops, WgmmaTiles<WgmmaLoops>>;
 
     static double on_gemm(const void *device, const Args &args) {
-        return gemm_microseconds(device, Workload::of(args), args);
+        return GradientCuts(device, args, WeightGradient::of(args)).microseconds;
     }
 
     static void pad(Args &args, Padding &padding) {

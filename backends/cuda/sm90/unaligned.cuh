@@ -71,13 +71,13 @@ DEVICE void store_lines(const Box *boxes, const StagedLines &lines) {
     }
 }
 
-/* One team's part of a tile, for where product.wide says. */
-DEVICE StagedLines lines_of_c(const Product &product, const Tile &tile, Part part) {
+/* One team's part of a tile, for this matrix of the target. */
+DEVICE StagedLines lines_of_c(const Product &product, const Target &c, int number, const Tile &tile,
+                              Part part) {
     const int column = product.column(tile, 0);
     const int columns = least(product.n_width - column, tile.boxes * BOX);
-    const int64_t stride = product.wide.stride;
-    uint16_t *const matrix = static_cast<uint16_t *>(product.wide.data) +
-                             (product.weight_gradient ? tile.expert * product.wide_stride : 0);
+    const int64_t stride = c.rows.stride;
+    uint16_t *const matrix = static_cast<uint16_t *>(c.rows.data) + number * c.stride;
     if (product.transpose)
         return {{matrix + column * stride + part.first, stride}, columns, part.count, {}};
     return {{matrix + part.first * stride + column, stride}, part.count, columns, {}};

@@ -19,40 +19,21 @@ struct WeightGradient {
         return g_first.drawbacks() < x_first.drawbacks() ? g_first : x_first;
     }
 
-    bool a_in_place() const { return loads_in_place(a, index, c.shape[2], rows / c.shape[0]); }
+    bool a_in_place() const { return loads_in_place(a, index, c.shape[2]); }
 
     /* The elements of B, if it needs a copy that is gathered and aligned. */
     int64_t copied_elements() const {
         return moe_present(&b_index) || !mappable(b) ? rows * c.shape[2] : 0;
     }
 
-    /* In elements that take as long to copy. If A runs along the rows of an unaligned dw, those are
-     * stored in short lines, at half the speed. And a tile can be narrow only along n. */
+    /* In elements that take as long to copy. If A runs along the rows of dw, those are stored in
+     * short lines, which split many sectors. And a tile can be narrow only along n. */
     int64_t drawbacks() const {
-        const bool short_lines = is_transposed(c) && c.shape[0] > 1 && !chunked(as_stored(c));
+        const bool short_lines = is_transposed(c) && c.shape[0] > 1 && c.shape[1] > BOX &&
+                                 !rows_aligned(as_stored(c), SECTOR_BYTES);
         const bool narrow = !moe_present(&index) && c.shape[1] < c.shape[2];
         return copied_elements() + (short_lines ? moe_elements(&c) / 4 : 0) +
                (narrow ? rows * c.shape[2] / 8 : 0);
-    }
-
-    /* How the rows are cut to occupy the clusters. A limit of 1 leaves each expert's together. */
-    Runs runs(const void *device, const moe_tensor &offsets) const {
-        const int clusters = clusters_of(device);
-        if (!moe_present(&offsets))
-            return dense_runs(run_count(c.shape[1], c.shape[2], rows, clusters));
-        /* Each expert may end in a short run. The tiles then fill one round of the clusters, or two
-         * if one would not allow for halves. Very long experts are cut anyway while their tiles are
-         * few, as the busiest would leave clusters idle. */
-        constexpr int FEWEST_ROWS = 4096, VERY_LONG = 6144; /* of an expert, to repay the adding */
-        const int64_t experts = c.shape[0];
-        const int64_t tiles = ceil_div(c.shape[1], TILE_M) * ceil_div(c.shape[2], TILE_BOXES * BOX);
-        int64_t places = (3 * experts * tiles <= clusters ? 1 : 2) * clusters / tiles;
-        if (places < 3 * experts && 2 * experts * tiles <= 3 * clusters &&
-            rows >= VERY_LONG * experts)
-            places = 4 * experts;
-        if (places < 3 * experts || rows < FEWEST_ROWS * experts)
-            return dense_runs(1);
-        return runs_of(offsets, rows, int(ceil_div(rows, (places - experts) * BOX) * BOX), false);
     }
 
     Product cut(const void *device, const Runs &runs) const {
@@ -62,9 +43,20 @@ struct WeightGradient {
         product.m_width = int(c.shape[1]);
         product.n_width = int(c.shape[2]);
         product.m_tiles = ceil_div(product.m_width, TILE_M);
+        product.transpose = c.stride[2] != 1;
         product.runs = runs.limit;
+        product.passes = takes_passes() ? product.m_tiles : 1;
         cut_n(product, most(c.shape[0], runs.limit) * product.m_tiles, clusters_of(device));
         return product;
+    }
+
+  private:
+    /* If each pass over the experts takes one tile along m, those columns of the tokens stay in L2.
+     * It reads B again, which only a narrow one repays, and only while few experts share a pass. */
+    bool takes_passes() const {
+        constexpr int WIDEST = 96, FEWEST_TILES = 8, MOST_EXPERTS = 100;
+        return rereads_past_l2(a, rows) && c.shape[2] <= WIDEST &&
+               c.shape[1] >= FEWEST_TILES * TILE_M && c.shape[0] <= MOST_EXPERTS;
     }
 };
 

@@ -22,14 +22,19 @@ DEVICE uint32_t wide_offset(uint32_t line, uint32_t at) {
 struct WideRound {
     const Product &product;
     const Box *boxes;
+    bool is_whole;
+    const Target &c;
     int matrix;    /* the expert, or the run */
     int top, left; /* within it: the first line, and the first element of each */
     int lines, length;
     bool adds_nothing;
 
-    DEVICE WideRound(const Product &product, const Box *boxes, const Tile &tile, Part part, int box)
-        : product(product), boxes(boxes), matrix(product.weight_gradient ? tile.expert : tile.m),
-          adds_nothing(product.accumulate && tile.begin == tile.end) {
+    DEVICE WideRound(const Chain &chain, const Box *boxes, const Tile &tile, Part part, int box)
+        : product(chain.links[0]), boxes(boxes),
+          is_whole(product.runs > 1 && tile.expert >= product.runs),
+          c(is_whole ? chain.whole : product.c),
+          matrix(product.weight_gradient ? tile.expert - is_whole * product.runs : tile.m),
+          adds_nothing(c.accumulate && tile.begin == tile.end) {
         const int column = product.column(tile, box);
         const int columns =
             least(product.n_width - column, least(tile.boxes - box, WIDE_BOXES) * BOX);
@@ -49,8 +54,8 @@ struct WideRound {
                 const int4 place = product.stacked() ? stack_box(left + at, top + number, matrix)
                                                      : ragged_box(left + at, top, lines);
                 const uint32_t from = shared_address(box + at / BOX_FLOATS);
-                product.accumulate ? add_box(product.c_maps[0], place, from)
-                                   : store_box(product.c_maps[0], place, from);
+                c.accumulate ? add_box(product.c_maps[0], place, from)
+                             : store_box(product.c_maps[0], place, from);
             }
         }
         await_box_reads();
@@ -63,8 +68,8 @@ struct WideRound {
 
     template <class Element>
     DEVICE Element *line(int number) const {
-        return static_cast<Element *>(product.wide.data) + matrix * product.wide_stride +
-               (top + number) * product.wide.stride + left;
+        return static_cast<Element *>(c.rows.data) + matrix * c.stride +
+               (top + number) * c.rows.stride + left;
     }
 
     /* Adds to 16-bit elements, four at a time. */
@@ -78,7 +83,7 @@ struct WideRound {
         if (at >= length)
             return;
         const Rows<uint2> to = {reinterpret_cast<uint2 *>(line<T>(first) + at),
-                                product.wide.stride / QUAD * step};
+                                c.rows.stride / QUAD * step};
         uint2 old[AT_ONCE] = {};
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
@@ -103,9 +108,9 @@ struct WideRound {
 #pragma unroll 1
         for (int first = epilogue_thread() * step / EPILOGUE_THREADS; at < length && first < lines;
              first += AT_ONCE * step) {
-            const Rows<Element> to = {line<Element>(first) + at, step * product.wide.stride};
+            const Rows<Element> to = {line<Element>(first) + at, step * c.rows.stride};
             Element values[AT_ONCE] = {};
-            if (product.accumulate) {
+            if (c.accumulate) {
 #pragma unroll
                 for (int i = 0; i < AT_ONCE; i++)
                     if (first + i * step < lines)
@@ -126,13 +131,13 @@ struct WideRound {
     DEVICE void store() const {
         if (adds_nothing)
             return;
-        if (product.stores) {
+        if (product.stores && !is_whole) {
             if (epilogue_thread() == 0)
                 store_boxes();
-        } else if (product.wide.dtype == MOE_F32) {
+        } else if (c.rows.dtype == MOE_F32) {
             store_elements<float>();
         } else {
-            product.wide_quads ? add_quads<T>() : store_elements<T>();
+            c.quads ? add_quads<T>() : store_elements<T>();
         }
     }
 };

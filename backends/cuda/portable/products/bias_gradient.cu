@@ -17,6 +17,8 @@ struct Terms {
     int columns; /* fewer than those of a padded g */
     const int32_t *index;
     const float *scale;
+    Matrices dbias;
+    bool accumulate;
     uint32_t *fault;
 };
 
@@ -28,7 +30,8 @@ __global__ void __launch_bounds__(THREADS)
     __shared__ float scales[RUN_LENGTH];
     await_earlier_kernels();
     const int number = int(block_number() / pieces), thread = threadIdx.x;
-    const Range rows = runs.find(number, terms.fault).rows;
+    const Run run = runs.find<true>(number, terms.fault);
+    const Range rows = run.rows;
     if (rows.count == 0)
         return;
 
@@ -69,7 +72,10 @@ __global__ void __launch_bounds__(THREADS)
         float sum = 0.0f;
         for (int share = thread; share < THREADS * N; share += lanes * N)
             sum += shares[share];
-        partials[int64_t(number) * terms.columns + columns.begin + thread] = sum;
+        if (run.expert >= 0)
+            deliver(terms.dbias[run.expert], 0, columns.begin + thread, sum, terms.accumulate);
+        else
+            partials[int64_t(number) * terms.columns + columns.begin + thread] = sum;
     }
 }
 
@@ -104,15 +110,16 @@ moe_status enqueue_bias_gradient(const moe_launch *launch, const moe_matmul_wgra
     if (moe_elements(&args.dbias) == 0)
         return MOE_OK;
     Runs runs = runs_for(args);
-    const Terms terms = {matrices_of(args.g), int(args.dbias.shape[1]),
-                         data_of<int32_t>(args.g_index), data_of<float>(args.scale),
-                         device_of(launch).fault};
+    const Terms terms = {
+        matrices_of(args.g),        int(args.dbias.shape[1]), data_of<int32_t>(args.g_index),
+        data_of<float>(args.scale), vectors_of(args.dbias),   bool(args.accumulate),
+        device_of(launch).fault};
     const moe_status status = with_float_type(args.g.dtype, [&](auto tag) {
         using T = typename decltype(tag)::type;
         return terms.g.vectors ? enqueue_runs<T, VECTOR_LENGTH<T>>(launch, terms, runs)
                                : enqueue_runs<T, 1>(launch, terms, runs);
     });
     return status ? status
-                  : add_partials(launch, runs.after_tables(launch), runs, vectors_of(args.dbias),
+                  : add_partials(launch, runs.after_tables(launch), runs, terms.dbias,
                                  args.accumulate);
 }

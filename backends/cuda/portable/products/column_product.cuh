@@ -2,7 +2,7 @@
  *
  * A block takes a tile of one expert, with the rows as their depth. A transposed dw is the same
  * product with g and x swapped. Where the tiles are too few to fill the device, as for a router,
- * the rows are divided into runs, and add_partials sums each expert's. */
+ * the rows are divided into runs, and add_partials sums those of an expert that has several. */
 #ifndef MOE_PORTABLE_PRODUCTS_COLUMN_PRODUCT_CUH
 #define MOE_PORTABLE_PRODUCTS_COLUMN_PRODUCT_CUH
 
@@ -23,7 +23,7 @@ struct Factor {
 /* How a call is divided among blocks. */
 struct Division {
     Runs runs;
-    bool split; /* a matrix of partials for each run, or else one of dw for each expert */
+    bool split; /* a matrix for each run, or else for each expert */
     TilePieces pieces;
     int height, matrices, shared_bytes, sharers;
 };
@@ -31,32 +31,34 @@ struct Division {
 template <class Loop>
 __global__ void __launch_bounds__(Loop::THREADS, Loop::BLOCKS)
     multiply_columns(Factor left, Factor right, Division division, Bands bands, Divisor tiles,
-                     typename Loop::Sharers sharers, Matrices out, bool accumulate,
-                     uint32_t *fault) {
+                     typename Loop::Sharers sharers, Matrices dw, Matrices partials,
+                     bool accumulate, uint32_t *fault) {
     const int matrix = int(tiles.quotient(sharers.tile()));
     const int number = int(sharers.tile() - matrix * tiles.value);
     const Place place = bands.place_of(number);
     await_earlier_kernels();
     if (matrix >= division.matrices)
         return;
-    const Range depth = division.split ? division.runs.find(matrix, fault).rows
-                                       : division.runs.find_rows(matrix, fault);
-    if (depth.count == 0) {
+    const Run run = division.split ? division.runs.find<true>(matrix, fault)
+                                   : Run{matrix, division.runs.find_rows(matrix, fault)};
+    if (run.rows.count == 0) {
         if (!accumulate && !division.split)
-            write_zeros<Loop::THREADS>(out[matrix], out.rows, out.columns,
+            write_zeros<Loop::THREADS>(dw[matrix], dw.rows, dw.columns,
                                        block_number() - matrix * sharers.blocks(tiles.value),
                                        sharers.blocks(tiles.value));
         return;
     }
-    Range rows = piece_of(out.rows, division.height, place.row);
+    const int target = run.expert >= 0 ? run.expert : ~matrix; /* one register to keep */
+    Range rows = piece_of(dw.rows, division.height, place.row);
     const Range columns = division.pieces[place.column];
     Loop::multiply(
-        {left.operand(rows, fault), right.operand(columns, fault), sharers.depth(depth)});
+        {left.operand(rows, fault), right.operand(columns, fault), sharers.depth(run.rows)});
     rows = sharers.template add<Loop::THREADS>(rows, Edge::of(columns));
-    if (accumulate)
-        write_sums_as<Loop::THREADS, typename Loop::Element, true>(out[matrix], rows, columns);
+    const AnyFloats out = target >= 0 ? dw[target] : partials[~target];
+    if (accumulate && target >= 0)
+        write_sums_as<Loop::THREADS, typename Loop::Element, true>(out, rows, columns);
     else
-        write_sums_as<Loop::THREADS, typename Loop::Element>(out[matrix], rows, columns);
+        write_sums_as<Loop::THREADS, typename Loop::Element>(out, rows, columns);
 }
 
 /* A family's largest tiles. The runs are all at work at once, though each expert ends in a short
@@ -125,23 +127,22 @@ struct ColumnKernel {
         const Bands bands(ceil_div(dw.rows, division.height), division.pieces.count());
         const int64_t tiles = int64_t(division.matrices) * bands.tiles();
         const typename Loops::Sharers sharers(division.sharers);
-        if (const moe_status status = division.runs.prepare(launch, sharers.blocks(tiles)))
+        const int64_t adders = division.split ? moe_elements(&args.dw) / ADDED_BY_BLOCK : 0;
+        if (const moe_status status = division.runs.prepare(launch, sharers.blocks(tiles) + adders))
             return status;
         const Factor g = {matrices_of(args.g), data_of<int32_t>(args.g_index)};
         const Factor x = {matrices_of(args.x), data_of<int32_t>(args.x_index)};
         const bool swap = is_transposed(args.dw);
         float *const partials = division.runs.after_tables(launch);
-        const Matrices out = division.split
-                                 ? matrices_of(moe_matrices(moe_pointer(partials), MOE_F32,
-                                                            division.matrices, dw.rows, dw.columns))
-                                 : dw;
+        const Matrices of_runs = matrices_of(
+            moe_matrices(moe_pointer(partials), MOE_F32, division.matrices, dw.rows, dw.columns));
         moe_status status =
             Loops::template with_loop<true, true>(args.g.dtype, division.height, [&](auto tag) {
                 using Loop = typename decltype(tag)::type;
                 return enqueue(launch, multiply_columns<Loop>, sharers.grid(tiles), Loop::THREADS,
                                division.shared_bytes, swap ? x : g, swap ? g : x, division, bands,
-                               Divisor(bands.tiles()), sharers, out,
-                               args.accumulate && !division.split, device_of(launch).fault);
+                               Divisor(bands.tiles()), sharers, dw, of_runs, bool(args.accumulate),
+                               device_of(launch).fault);
             });
         if (status == MOE_OK && division.split)
             status = add_partials(launch, partials, division.runs, dw, args.accumulate);

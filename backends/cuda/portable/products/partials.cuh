@@ -6,9 +6,17 @@
 #include "tile.cuh"
 
 /* Enqueues out[e] = the sum of the partials of expert e's runs, or out[e] += that. `partials` holds
- * a contiguous matrix for each run, shaped like those of `out`, from the kernel just before. */
+ * a contiguous matrix for each run, from the kernel just before. They are shaped like those of
+ * `out`, but for a `gap` after each row. An expert with one run is left alone: that kernel delivers
+ * it. */
 moe_status add_partials(const moe_launch *launch, const float *partials, const Runs &runs,
-                        const Matrices &out, bool accumulate);
+                        const Matrices &out, bool accumulate, int gap = 0);
+
+constexpr int ADDED_BY_BLOCK = 1024; /* elements of `out`, at most */
+
+DEVICE void deliver(const AnyFloats &out, int row, int column, float sum, bool accumulate) {
+    out.set(row, column, accumulate ? out.get(row, column) + sum : sum);
+}
 
 /* The rows of a tensor [L,n], each as a matrix of one row. */
 inline Matrices vectors_of(const moe_tensor &tensor) {

@@ -33,8 +33,7 @@ __global__ void __launch_bounds__(THREADS) tabulate_runs(Runs runs, uint32_t *fa
 moe_status Runs::tabulate(const moe_launch *launch) {
     if (!grouped)
         return MOE_OK;
-    first_row = static_cast<int32_t *>(moe_address(launch->scratch));
-    first_run = first_row + experts + 3;
+    place_tables(launch->scratch);
     return enqueue(launch, tabulate_runs, 1,
                    least(ceil_div(experts + 2, 2 * WARP) * 2 * WARP, THREADS), 0, *this,
                    device_of(launch).fault);

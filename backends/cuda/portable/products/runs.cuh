@@ -103,13 +103,19 @@ struct Runs {
         walk(lane_id(), WARP, join, fault, visit);
     }
 
-    /* Like [], with or without tables. */
+    /* Like [], with or without tables. With SOLE, the expert is -1 unless it has no other run. */
+    template <bool SOLE = false>
     DEVICE Run find(int run, uint32_t *fault) const {
-        if (!grouped || first_row)
-            return as_lane_has((*this)[run], 0);
+        if (!grouped || first_row) {
+            Run found = (*this)[run];
+            if (SOLE && (grouped ? entry(first_run, found.expert + 1).count : limit) > 1)
+                found.expert = -1;
+            return as_lane_has(found, 0);
+        }
         return search(fault, [&](int group, Range own, Range runs, Run &found) {
             if (unsigned(run - runs.begin) < unsigned(runs.count))
-                found = {expert_of(group), piece(own, run - runs.begin)};
+                found = {SOLE && runs.count > 1 ? -1 : expert_of(group),
+                         piece(own, run - runs.begin)};
         });
     }
 
@@ -135,6 +141,12 @@ struct Runs {
     /* The scratch that follows the tables. */
     float *after_tables(const moe_launch *launch) const {
         return static_cast<float *>(moe_address(launch->scratch)) + table_bytes() / sizeof(float);
+    }
+
+    /* Says where the tables are to be, if there are offsets. */
+    void place_tables(moe_mem place) {
+        first_row = grouped ? static_cast<int32_t *>(moe_address(place)) : nullptr;
+        first_run = grouped ? first_row + experts + 3 : nullptr;
     }
 
     /* Enqueues the kernel that fills the tables, at the start of the scratch. */

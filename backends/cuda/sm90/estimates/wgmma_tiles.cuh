@@ -36,8 +36,7 @@ class WgmmaTiles {
     const gpu_device &device;
     const Workload &work;
     const double streaming = work.streaming(), busiest = work.busiest(), hottest = work.hottest();
-    TileLimits limits = {}; /* with the least time of any choice, to compare with other kernels */
-    double least_cost = INFINITY;
+    TileLimits limits = {};
 
     double places(const Tiling &tiling) const {
         return double(device.processors) * Loops::BLOCKS / tiling.warpgroups();
@@ -90,7 +89,10 @@ class WgmmaTiles {
             rounds(most(blocks / places(tiling) - 1, 0)) * waiting(tiling, mean, sharing) +
             waiting(tiling, largest, sharing);
         const double works = rounds(blocks / device.processors) * working(tiling, mean, sharing);
-        const double adding = Workload::adding(tiling.tiles * cuts * mean.height * mean.width) +
+        const double matrices = work.gradient && work.experts > 1 && length > 0
+                                    ? work.partials(length, busiest) / double(work.experts)
+                                    : cuts;
+        const double adding = Workload::adding(tiling.tiles * matrices * mean.height * mean.width) +
                               (work.gradient ? 0 : cuts * costs.cut);
         return costs.launch + work.finding() +
                sqrt(waits * waits + works * works + streaming * streaming) +
@@ -108,15 +110,12 @@ class WgmmaTiles {
     }
 
     void consider(const Tiling &tiling, double length, int sharers) {
-        constexpr double SKEWED = 0.25; /* the chance of that */
         const double time = microseconds(tiling, {length, sharers});
-        const double cost = time + SKEWED * at_risk(tiling, {length, sharers}, time);
+        const double cost = time + Workload::SKEWED * at_risk(tiling, {length, sharers}, time);
         const int depth = length > 0 ? int(length) : INT32_MAX,
                   bytes = Loops::shared_bytes(tiling.height);
-        const double soonest = least(time, limits.microseconds);
-        if (cost < least_cost)
-            least_cost = cost, limits = {tiling.height, tiling.width, depth, bytes, sharers};
-        limits.microseconds = soonest;
+        if (cost < limits.microseconds)
+            limits = {tiling.height, tiling.width, depth, bytes, sharers, cost};
     }
 
     /* Tries no cuts, a few, and those that just fill half the places or all. */

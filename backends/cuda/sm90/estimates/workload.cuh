@@ -73,14 +73,30 @@ struct Workload {
         return double(rows) * (1 - POWER) / (pow(double(experts), 1 - POWER) - POWER);
     }
 
+    static constexpr double SKEWED = 0.25; /* the chance of that */
+
+    /* The matrices that are added if experts are cut to this length, given the rows of the busiest.
+     * An expert that is no longer has none, but is looked at. */
+    double partials(double length, double most_rows) const {
+        constexpr double LOOK = 0.2;
+        const double each = double(rows) / double(experts) / length;
+        return most(double(experts) * (each >= 1 ? each + 0.5 : LOOK),
+                    most_rows > length ? LOOK * double(experts) + 2 * most_rows / length : 0);
+    }
+
     double sums() const { return double(gradient ? experts * height : rows) * double(width); }
 
-    /* Reading the factors, and the epilogue's traffic. */
-    double streaming() const {
-        constexpr double BYTES = 3.1e6, FOR_EACH_RESULT[FINISHES] = {1, 1, 3, 2.5};
+    /* Reading the factors, and moving the results' bytes this many times. */
+    double streaming(double times) const {
+        constexpr double BYTES = 3.1e6;
         const double used = gradient ? 1 : runs(INT32_MAX) / double(experts);
-        return (left.bytes() + used * right.bytes() + FOR_EACH_RESULT[finish] * results.bytes()) /
-               BYTES;
+        return (left.bytes() + used * right.bytes() + times * results.bytes()) / BYTES;
+    }
+
+    /* Likewise, with the epilogue's own traffic. */
+    double streaming() const {
+        constexpr double TIMES[FINISHES] = {1, 1, 3, 2.5};
+        return streaming(TIMES[finish]);
     }
 
     /* Finding a tile's rows among the offsets. */
