@@ -139,7 +139,10 @@ const family small_families[] = {
     {2, "{matmul +index|matmul_wgrad +x_index +g_index} dtype=f32 T=400 K=8 E=8 H=131 I=395"},
     /* Tiles of two warpgroups, and a few long experts whose rows are cut. */
     {2, "matmul_wgrad" HALVES " {+|-}x_index T=250 K=1 E=140 H=131 I=72"},
-    {8, WGRAD HALVES " H={8|9} I={8|24} K=1 counts={8000,300|0,8200|70,0,4000,1}"},
+    {3, WGRAD HALVES " H={8|9} I={8|24} K=1 counts={8000,300|0,8200|70,0,4000,1}"},
+    /* Beside such an expert, one that goes straight to dw in each way. */
+    {6, "matmul_wgrad +x_index" HALVES " H=8 I=8 K=1 counts=70,8200 {transposed=0|transposed=1"
+        "|wide=1|wide=1 accumulate=1|accumulate=1|accumulate=1 H=9}"},
     {12, "router" FLOATS INTS " T={1|9|40} H={5|64|72}" FEW_EXPERTS SCORES
          " {|+router_bias|+bias|-x -router|L=2}"},
     {8, "router_grad" FLOATS INTS " T={1|9|40} H={5|64|72}" FEW_EXPERTS SCORES SUMS
@@ -249,7 +252,9 @@ const family large_families[] = {
     {4, "matmul_wgrad" HALVES " {+|-}x_index K=1 T=9000 E={2|12} H=131 I=72"},
     {4, "{matmul +index|matmul_wgrad +x_index}" LAYOUTS " T=600 K=32 E=32 H=601 I=8"},
     {10, WGRAD HALVES " H={8|264} I={24|72} K=1 counts={13000,0,3400,1|70,8200} {||lead=2|bad=order}"},
-    {1, "matmul_wgrad T=35000 K=8 E=45 H=8 I=8 routing=skewed"},
+    {12, WGRAD FLOATS " {T=35000 K=8 E=45 H=8 I=8|T=9000 K=8 E=200 H={40|67} I={24|35}"
+         "|T=9000 K=2 E=28 H={136|131} I=264} routing=skewed {||unrouted=30 lead=2|bad=order}"},
+    {2, "experts_grad" HALVES " H=8 I=8 K=1 counts=70,8200 {|accumulate=1}"},
     /* Many experts of few rows, with several wide tiles side by side, an odd or an even number. */
     {18, "{" MATMUL "|" MATMUL_ACT "|" MATMUL_ACT_GRAD "}" HALVES " E=40 K=2"
          " {T=60 H=520 I=520|T=200 H=16 I=1000|T=900 H=8 I=712 routing=skewed}"
