@@ -358,6 +358,42 @@ START_TEST(a_deep_product_may_have_the_most_experts) {
 }
 END_TEST
 
+static uint64_t workspace_of(const moe_op *op) {
+    moe_choice choice;
+    REQUIRE_OK(moe_query(device, op, NULL, &choice));
+    return choice.workspace_bytes;
+}
+
+/* Of both products, with results `offset` bytes into a sector. */
+static void query_at(uint64_t offset, const int64_t sizes[4], uint64_t bytes[2]) {
+    const int64_t experts = sizes[0], rows = 16 * sizes[1], ins = sizes[2], outs = sizes[3];
+    const moe_mem none = {0}, moved = {NULL, offset};
+    const moe_matmul_wgrad_args back = {OP(MATMUL_WGRAD),
+                                        .g = moe_matrix(none, MOE_BF16, rows, outs),
+                                        .x = moe_matrix(none, MOE_BF16, rows, ins),
+                                        .offsets = moe_vector(none, MOE_I32, experts + 1),
+                                        .dw = moe_matrices(moved, MOE_BF16, experts, outs, ins)};
+    const moe_matmul_args forth = {OP(MATMUL), .x = back.x, .offsets = back.offsets,
+                                   .w = moe_matrices(none, MOE_BF16, experts, outs, ins),
+                                   .out = moe_matrix(moved, MOE_BF16, rows, outs)};
+    bytes[0] = workspace_of(&forth.op);
+    bytes[1] = workspace_of(&back.op);
+}
+
+START_TEST(the_workspace_is_the_same_at_any_multiple_of_16_bytes) {
+    static const int64_t steps[] = {1, 4, 16, 48, 128, 256, 1024, 4096};
+    for (int number = 0; number < 8 * 8 * 8 * 8; number++) {
+        const int64_t sizes[] = {steps[number % 8], steps[number / 8 % 8], steps[number / 64 % 8],
+                                 steps[number / 512]};
+        uint64_t aligned[2], moved[2];
+        query_at(0, sizes, aligned);
+        query_at(16, sizes, moved);
+        ck_assert_uint_eq(moved[0], aligned[0]);
+        ck_assert_uint_eq(moved[1], aligned[1]);
+    }
+}
+END_TEST
+
 Suite *products_suite(void) {
     Suite *suite = suite_create("products");
     add_loop(suite, matmul_takes_any_shape_and_group_size, COUNT(problems) * DRAWS);
@@ -372,6 +408,7 @@ Suite *products_suite(void) {
     add_test(suite, f32_sums_round_to_nearest);
     add_loop(suite, long_16_bit_sums_round_once, 2);
     add_loop(suite, rows_and_experts_may_be_one_expanded, 2 * COUNT(forms));
+    add_test(suite, the_workspace_is_the_same_at_any_multiple_of_16_bytes);
     add_tagged_test(suite, a_deep_product_may_have_the_most_experts, 1, "long");
     return suite;
 }

@@ -23,6 +23,7 @@ moe_add_check(nvidia.tall nvidia:0 --kernel wgmma "matmul T=120 K=1 E=2 H=131 I=
 # Tokens that the GEMM takes in passes, and very long experts that it cuts.
 moe_add_check(nvidia.long nvidia:0 SLOW --kernel sm90.gemm
   "matmul_act T=6200 H=2048 I=8 K=2 E=4 unrouted=30 lead=2"
+  "matmul_wgrad +x_index T=6200 H=2048 I=8 K=2 E=5 routing=skewed"
   "matmul_wgrad H=8 I=8 K=1 counts=15000,0,3500")
 # What only many slots reach: a table that is summed apart, several tiles a block, and windows.
 moe_add_check(nvidia.slots nvidia:0 "plan T=20000 K=4 E=300" "plan T=20000 K=4 E=20 align=3"

@@ -9,8 +9,7 @@ int64_t accepts(void *device, const moe_op *op) {
         return MOE_DECLINE;
     const WeightGradient gradient = WeightGradient::of(args);
     const moe_tensor stored = as_stored(args.dw);
-    if (!gradient.a_in_place() || gradient.copied_elements() > 0 ||
-        !countable(gradient.rows, stored.shape[0], gradient.c.shape[1], gradient.c.shape[2]))
+    if (!gradient.a_in_place() || gradient.copied_elements() > 0 || !gradient.within_limits())
         return MOE_DECLINE;
     const Runs runs = GradientCuts(device, args, gradient).runs;
     if (runs.limit == 1)

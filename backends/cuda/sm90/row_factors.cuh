@@ -31,10 +31,13 @@ struct RowFactors {
 
     int experts() const { return int(w.shape[0]); }
 
+    bool within_limits() const {
+        return countable(rows, experts(), 1, w.shape[1]) && w.shape[2] <= INT32_MAX / 4;
+    }
+
     bool acceptable(const void *device) const {
         return is_hopper(device) && loads_in_place(x, index, w) && mappable(as_stored(w)) &&
-               countable(rows, experts(), 1, w.shape[1]) && w.shape[2] <= INT32_MAX / 4 &&
-               in_pairs(bias, paired) && halves_aligned(w, paired);
+               within_limits() && in_pairs(bias, paired) && halves_aligned(w, paired);
     }
 
     int64_t bands() const { return rows / TILE_M + experts() + 2; }
@@ -76,6 +79,8 @@ struct RowFactors {
     }
 
     double microseconds(const void *device, const Workload &work, const moe_tensor &out) const {
+        if (!within_limits())
+            return INFINITY;
         const Product product = cut(device);
         const double depth = double(work.depth) / runs;
         const bool w_in_place = work.right.aligned && halves_aligned(w, paired);

@@ -83,9 +83,9 @@ static __global__ void schedule_rows(Schedule *schedule, uint32_t *finished, Gro
     }
 }
 
-/* Lists a gradient's experts, or their runs if it has more than one, and then fills the table of
- * those. One expert's runs are made alike in length. So that no long one starts late, they go
- * through a counting sort, with a class of sizes for each thread. */
+/* Lists a gradient's experts, or their runs if it has more than one, and then fills as much of
+ * their table as Runs::find_runs reads. One expert's runs are made alike in length. So that no long
+ * one starts late, they go through a counting sort, with a class of sizes for each thread. */
 static __global__ void schedule_gradient(Schedule *schedule, Groups groups, int rows,
                                          uint32_t *fault) {
     __shared__ Band experts[MOST_SORTED]; /* `first` is the number of its first run */

@@ -44,7 +44,9 @@ struct ByColumns {
     using Kernel = ColumnKernel<WgmmaLoops, WgmmaTiles<WgmmaLoops>>;
 
     static double on_gemm(const void *device, const Args &args) {
-        return GradientCuts(device, args, WeightGradient::of(args)).microseconds;
+        const WeightGradient gradient = WeightGradient::of(args);
+        return gradient.within_limits() ? GradientCuts(device, args, gradient).microseconds
+                                        : INFINITY;
     }
 
     static void pad(Args &args, Padding &padding) {

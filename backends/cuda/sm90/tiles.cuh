@@ -32,7 +32,7 @@ DEVICE Tile row_tile(const Product &product, const Schedule *schedule, uint32_t 
 
 DEVICE Tile gradient_tile(const Product &product, const Schedule *schedule, uint32_t number) {
     const uint32_t expert_tiles = product.m_tiles * product.n_tiles;
-    if (product.passes > 1) { /* one for each tile along m */
+    if (product.passes > 1) { /* one for each of an expert's tiles */
         const uint32_t groups = schedule ? schedule->count : product.runs;
         number = number % groups * expert_tiles + number / groups;
     }

@@ -19,6 +19,8 @@ struct WeightGradient {
         return g_first.drawbacks() < x_first.drawbacks() ? g_first : x_first;
     }
 
+    bool within_limits() const { return countable(rows, c.shape[0], c.shape[1], c.shape[2]); }
+
     bool a_in_place() const { return loads_in_place(a, index, c.shape[2]); }
 
     /* The elements of B, if it needs a copy that is gathered and aligned. */
@@ -29,8 +31,8 @@ struct WeightGradient {
     /* In elements that take as long to copy. If A runs along the rows of dw, those are stored in
      * short lines, which split many sectors. And a tile can be narrow only along n. */
     int64_t drawbacks() const {
-        const bool short_lines = is_transposed(c) && c.shape[0] > 1 && c.shape[1] > BOX &&
-                                 !rows_aligned(as_stored(c), SECTOR_BYTES);
+        const bool short_lines =
+            is_transposed(c) && c.shape[0] > 1 && c.shape[1] > BOX && !in_sectors(as_stored(c));
         const bool narrow = !moe_present(&index) && c.shape[1] < c.shape[2];
         return copied_elements() + (short_lines ? moe_elements(&c) / 4 : 0) +
                (narrow ? rows * c.shape[2] / 8 : 0);
@@ -45,8 +47,8 @@ struct WeightGradient {
         product.m_tiles = ceil_div(product.m_width, TILE_M);
         product.transpose = c.stride[2] != 1;
         product.runs = runs.limit;
-        product.passes = takes_passes() ? product.m_tiles : 1;
         cut_n(product, most(c.shape[0], runs.limit) * product.m_tiles, clusters_of(device));
+        product.passes = takes_passes() ? product.m_tiles * product.n_tiles : 1;
         return product;
     }
 

@@ -1,7 +1,7 @@
 /* dbias[e] = the sum of scale[r] g[r] over an expert's rows, at the speed of memory.
  *
  * A block sums one run of rows for a piece of the columns, so the work is even whatever the
- * routing; add_partials then sums each expert's runs. */
+ * routing; add_partials then sums those of an expert that has several. */
 #include "bias_gradient.cuh"
 #include "partials.cuh"
 

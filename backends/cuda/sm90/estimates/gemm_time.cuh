@@ -67,7 +67,7 @@ struct GemmTime {
 
     /* Sectors of the results that are written in two parts, and so read from memory. */
     double split_sectors() const {
-        if (product.runs > 1 || rows_aligned(out, SECTOR_BYTES))
+        if (product.runs > 1 || in_sectors(out))
             return 0;
         const double width = double(out.shape[out.rank - 1]);
         const double lines =
