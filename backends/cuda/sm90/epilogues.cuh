@@ -45,8 +45,7 @@ struct Epilogue {
     DEVICE void store_and(const Product &stored, const Tile &tile, int team,
                           Meanwhile meanwhile) const {
         const Part part = tile.part(team);
-        const bool stores =
-            (ACTIVATED ? !stored.unaligned : stored.stores) && epilogue_thread() == 0;
+        const bool stores = (ACTIVATED || stored.stores) && epilogue_thread() == 0;
         if (stores) {
             fence_async_proxy();
             for (int box = 0; box < tile.boxes >> ACTIVATED; box++) {
@@ -112,12 +111,11 @@ struct Epilogue {
                 });
             });
         drain(tile, [&](int team) {
-            store_and<true>(product, tile, team, [&] {
-                StagedLines lines = activator.lines_of_a(tile, tile.part(team));
-                lines.order = {};
-                if (product.unaligned)
-                    store_lines(shared.c[team], lines);
-            });
+            if (!product.unaligned)
+                return store_and<true>(product, tile, team, [] {});
+            StagedLines lines = activator.lines_of_a(tile, tile.part(team));
+            lines.order = {};
+            store_lines(shared.c[team], lines);
         });
     }
 

@@ -18,7 +18,7 @@ struct Addition {
     bool accumulate;
     int stride;      /* between the rows of a partial */
     int width;       /* threads that take different elements */
-    int in_turn;     /* experts of a block: one, if its threads share runs */
+    int in_turn;     /* experts of a block */
     unsigned pieces; /* of an expert */
 };
 
@@ -82,19 +82,26 @@ DEVICE void sum_expert(const Addition &call, const Spots<EACH> &spots, int exper
                     call.accumulate);
 }
 
-template <int EACH>
-__global__ void __launch_bounds__(THREADS) sum_partials(Addition call, Runs runs, uint32_t *fault) {
+/* Taking experts IN_TURN costs half as many registers again. */
+template <int EACH, bool IN_TURN = false>
+__global__ void __launch_bounds__(THREADS, IN_TURN    ? 4
+                                           : EACH > 1 ? 6
+                                                      : 8)
+    sum_partials(Addition call, Runs runs, uint32_t *fault) {
     int expert = int(block_number() / call.pieces) * call.in_turn;
     const int end = least(expert + call.in_turn, runs.experts);
     /* It starts once the kernel before has awaited all before that, so the runs are final. */
-    const auto runs_of = [&] { return expert < end ? runs.find_runs(expert, fault) : Range{}; };
-    Range own = runs_of();
+    Range own = expert < end ? runs.find_runs(expert, fault) : Range{};
     const Spots<EACH> spots(call);
     await_earlier_kernels();
 #pragma unroll 1
-    for (; expert < end; expert++, own = runs_of())
+    while (expert < end) {
         if (own.count > 1 || (own.count == 0 && !call.accumulate))
             sum_expert(call, spots, expert, own);
+        if (!IN_TURN || ++expert == end)
+            return;
+        own = runs.find_runs(expert, fault);
+    }
 }
 
 } // namespace
@@ -115,12 +122,14 @@ moe_status add_partials(const moe_launch *launch, const float *partials, const R
     const int width = THREADS / sharers;
     const int64_t pieces = ceil_div(elements, many ? width * MOST_EACH : width);
     /* Few experts are longer than the mean, and enough blocks must be left to fill the device. */
-    const bool rare = runs.first_run && int64_t(runs.length) * runs.experts > runs.rows;
+    const bool rare = many && runs.first_run && int64_t(runs.length) * runs.experts > runs.rows;
     const int in_turn =
         rare ? int(least(ceil_div(pieces * runs.experts * THREADS, filling), MOST_IN_TURN)) : 1;
-    const Addition call = {partials,        out, accumulate, stride, width, most(in_turn, 1),
-                           unsigned(pieces)};
-    return enqueue(launch, many ? sum_partials<MOST_EACH> : sum_partials<1>,
+    const Addition call = {partials, out, accumulate, stride, width, in_turn, unsigned(pieces)};
+    return enqueue(launch,
+                   rare   ? sum_partials<MOST_EACH, true>
+                   : many ? sum_partials<MOST_EACH>
+                          : sum_partials<1>,
                    grid_of(pieces * ceil_div(runs.experts, call.in_turn)), THREADS, 0, call, runs,
                    device.fault);
 }
