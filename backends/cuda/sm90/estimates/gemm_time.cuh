@@ -28,7 +28,7 @@ struct GemmTime {
         constexpr double LAUNCH = 4.1, SCHEDULE = 2.9, SPLIT_SECTOR = 3e-5;
         constexpr double START = 0.94, STEP = 0.17, STEP_BOX = 0.096; /* of a tile */
         constexpr double SHORT_TILE = 0.53; /* its share of a tall one's work */
-        constexpr double APART = 5.9e-6, PARTIALS = 1.2;
+        constexpr double APART = 5.9e-6, PARTIALS = 2.0;
         const double m_width = double(work.gradient ? product.m_width : work.rows);
         const double m_tiles = work.gradient ? product.m_tiles : work.runs(TILE_M);
         const double height = m_width / m_tiles;
