@@ -84,10 +84,7 @@ DEVICE void sum_expert(const Addition &call, const Spots<EACH> &spots, int exper
 
 /* Taking experts IN_TURN costs half as many registers again. */
 template <int EACH, bool IN_TURN = false>
-__global__ void __launch_bounds__(THREADS, IN_TURN    ? 4
-                                           : EACH > 1 ? 6
-                                                      : 8)
-    sum_partials(Addition call, Runs runs, uint32_t *fault) {
+__global__ void __launch_bounds__(THREADS) sum_partials(Addition call, Runs runs, uint32_t *fault) {
     int expert = int(block_number() / call.pieces) * call.in_turn;
     const int end = least(expert + call.in_turn, runs.experts);
     /* It starts once the kernel before has awaited all before that, so the runs are final. */
