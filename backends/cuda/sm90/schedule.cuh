@@ -38,12 +38,9 @@ struct Places {
     int count = 0;
 
     DEVICE int take(int wanted) {
-        using Scan = cub::BlockScan<int, SCHEDULE_THREADS, cub::BLOCK_SCAN_WARP_SCANS>;
-        __shared__ Scan::TempStorage storage;
-        int first, total;
-        Scan(storage).ExclusiveSum(wanted, first, total);
+        const auto [before, total] = block_scan(wanted);
         count += total;
-        return count - total + first;
+        return count - total + before;
     }
 };
 

@@ -2,7 +2,6 @@
 #ifndef MOE_NVIDIA_BLOCK_SCAN_CUH
 #define MOE_NVIDIA_BLOCK_SCAN_CUH
 
-#include <functional>
 #include <numeric>
 
 #include "platform.h"
@@ -25,10 +24,6 @@ struct BlockScan {
         __syncthreads();
         before = std::accumulate(values, values + threadIdx.x, first, operation);
         total = std::accumulate(values + 1, values + THREADS, values[0], operation);
-    }
-
-    void ExclusiveSum(T value, T &before, T &total) {
-        ExclusiveScan(value, before, 0, std::plus<>(), total);
     }
 };
 
