@@ -111,11 +111,16 @@ inline void cut_n(Product &product, int64_t tiles_along_m, int clusters) {
     product.wider_tiles = units % product.n_tiles;
 }
 
+constexpr int SHORTEST_RUN = 6 * BOX; /* shorter runs cost more to add than they save */
+
+inline int64_t fewest_tiles(int64_t m_width, int64_t n_width) {
+    return ceil_div(m_width, TILE_M) * ceil_div(n_width, TILE_BOXES * BOX);
+}
+
 /* A dense product with a long k and few tiles, such as a router's, cuts k into runs to occupy the
  * clusters. A second kernel adds their f32 results in order. */
 inline int run_count(int64_t m_width, int64_t n_width, int64_t k_width, int clusters) {
-    constexpr int SHORTEST_RUN = 6 * BOX; /* shorter runs cost more to add than they save */
-    const int64_t tiles = ceil_div(m_width, TILE_M) * ceil_div(n_width, TILE_BOXES * BOX);
+    const int64_t tiles = fewest_tiles(m_width, n_width);
     return int(most<int64_t>(least(clusters / tiles, k_width / SHORTEST_RUN), 1));
 }
 
@@ -126,6 +131,12 @@ inline Runs dense_runs(int count) { return runs_of(moe_tensor{}, count, 1, false
 
 inline int64_t schedule_bytes(bool grouped, int64_t bands) {
     return grouped ? int64_t(sizeof(Schedule) + bands * sizeof(Band)) : 0;
+}
+
+/* What enqueue_into needs if k is cut, for a C of this size. */
+inline int64_t cut_scratch_bytes(const Runs &runs, int64_t rows, int64_t columns) {
+    return schedule_bytes(runs.grouped, runs.limit) + runs.table_bytes() +
+           runs.limit * rows * in_quads(columns) * int64_t(sizeof(float));
 }
 
 /* The copy engine writes a row box by box, which splits a sector at each of them if the row does

@@ -12,10 +12,8 @@ int64_t accepts(void *device, const moe_op *op) {
     if (!gradient.a_in_place() || gradient.copied_elements() > 0 || !gradient.within_limits())
         return MOE_DECLINE;
     const Runs runs = GradientCuts(device, args, gradient).runs;
-    if (runs.limit == 1)
-        return schedule_bytes(moe_present(&args.offsets), stored.shape[0]);
-    return schedule_bytes(runs.grouped, runs.limit) + runs.table_bytes() +
-           runs.limit * stored.shape[1] * in_quads(stored.shape[2]) * int64_t(sizeof(float));
+    return runs.limit > 1 ? cut_scratch_bytes(runs, stored.shape[1], stored.shape[2])
+                          : schedule_bytes(moe_present(&args.offsets), stored.shape[0]);
 }
 
 moe_status run(const moe_launch *launch, const moe_op *op) {

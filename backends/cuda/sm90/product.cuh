@@ -50,8 +50,8 @@ struct alignas(16) Band {
 constexpr int UNOWNED = -1; /* the expert of rows that are to be zeroed */
 constexpr int NO_MORE = -2; /* the expert of the tile after a product's last */
 
-constexpr int MOST_SORTED =
-    1024; /* with more experts than this, none is a long job, and none is cut */
+/* With more experts than this, none is a long job, and none is cut. */
+constexpr int MOST_SORTED = 1024;
 
 /* Written by the scheduling kernel. */
 struct Schedule {

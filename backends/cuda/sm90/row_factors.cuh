@@ -43,7 +43,7 @@ struct RowFactors {
     int64_t bands() const { return rows / TILE_M + experts() + 2; }
 
     int64_t scratch_bytes() const {
-        return runs > 1 ? runs * rows * in_quads(w.shape[1]) * int64_t(sizeof(float))
+        return runs > 1 ? cut_scratch_bytes(dense_runs(runs), rows, w.shape[1])
                         : schedule_bytes(moe_present(&offsets), bands());
     }
 

@@ -45,7 +45,7 @@ struct ByColumns {
 
     static double on_gemm(const void *device, const Args &args) {
         const WeightGradient gradient = WeightGradient::of(args);
-        return gradient.within_limits() ? GradientCuts(device, args, gradient).microseconds
+        return gradient.within_limits() ? GradientCuts(device, args, gradient).microseconds()
                                         : INFINITY;
     }
 

@@ -6,12 +6,9 @@
 #include "gemm_time.cuh"
 
 class GradientCuts {
-    static constexpr int SHORTEST = 6 * BOX;
-
     const void *device;
     const WeightGradient &gradient;
     const Workload work;
-    const bool grouped = moe_present(&work.offsets);
     const double busiest = work.busiest(), hottest = work.hottest();
 
     /* With an allowance for a skewed routing. */
@@ -36,40 +33,41 @@ class GradientCuts {
         return work.experts > 1 ? even + Workload::SKEWED * (given(hottest) - even) : even;
     }
 
-    void consider(int64_t count) {
-        const int64_t length = most(ceil_div(work.rows, most(count, 1) * BOX) * BOX, SHORTEST);
-        if (length >= hottest || length == last_length)
-            return;
-        last_length = length;
-        const Runs other = grouped ? runs_of(work.offsets, work.rows, int(length), false)
-                                   : dense_runs(int(ceil_div(work.rows, length)));
-        if (const double cost = cost_of(other); cost < microseconds)
-            runs = other, microseconds = cost;
-    }
-
-    int64_t last_length = 0;
-
   public:
     Runs runs = dense_runs(1); /* a limit of 1 leaves each expert's rows together */
-    double microseconds = cost_of(runs);
 
     GradientCuts(const void *device, const moe_matmul_wgrad_args &args,
                  const WeightGradient &gradient)
         : device(device), gradient(gradient), work(Workload::of(args)) {
-        constexpr int MOST_ROUNDS =
-            8; /* of uncut tiles; with more, the long ones hide among them */
+        /* With more rounds of uncut tiles, the long ones hide among them. */
+        constexpr int MOST_ROUNDS = 8;
         const int64_t clusters = clusters_of(device);
-        const int64_t tiles =
-            ceil_div(gradient.c.shape[1], TILE_M) * ceil_div(gradient.c.shape[2], TILE_BOXES * BOX);
-        if (hottest < 2 * SHORTEST || work.experts > MOST_SORTED ||
+        const int64_t tiles = fewest_tiles(gradient.c.shape[1], gradient.c.shape[2]);
+        if (hottest < 2 * SHORTEST_RUN || work.experts > MOST_SORTED ||
             work.experts * tiles > MOST_ROUNDS * clusters)
             return;
+        const bool grouped = moe_present(&work.offsets);
+        const auto filling = [&](int rounds) {
+            return rounds * clusters / tiles - grouped * work.experts;
+        };
+        double least_cost = cost_of(runs);
+        int64_t last = 0;
         /* Runs that fill some rounds of the clusters, though each expert may end in a short one;
          * and cuts that only an expert above the mean needs. */
-        for (const int rounds : {1, 2, 4})
-            consider(rounds * clusters / tiles - grouped * work.experts);
-        consider(work.experts * 3 / 4);
+        for (const int64_t count : {filling(1), filling(2), filling(4), work.experts * 3 / 4}) {
+            const int64_t length =
+                most(ceil_div(work.rows, most(count, 1) * BOX) * BOX, SHORTEST_RUN);
+            if (length >= hottest || length == last)
+                continue;
+            last = length;
+            const Runs other = grouped ? runs_of(work.offsets, work.rows, int(length), false)
+                                       : dense_runs(int(ceil_div(work.rows, length)));
+            if (const double cost = cost_of(other); cost < least_cost)
+                runs = other, least_cost = cost;
+        }
     }
+
+    double microseconds() const { return cost_of(runs); }
 };
 
 #endif
