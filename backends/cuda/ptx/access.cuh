@@ -25,7 +25,7 @@ DEVICE void copy_16(uint32_t to, const void *from, uint32_t zeros, bool wanted =
 }
 
 /* Likewise, but reads only the first `bytes`, and writes zeros for the rest. */
-DEVICE void copy_part_of_16(uint32_t to, const void *from, int bytes, bool wanted = true) {
+DEVICE void copy_part_of_16(uint32_t to, const void *from, int bytes, bool wanted) {
     asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %3, 0;\n\t"
                  "@p cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;\n\t}" ::"r"(to),
                  "l"(from), "r"(bytes), "r"(uint32_t(wanted))

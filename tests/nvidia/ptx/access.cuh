@@ -16,7 +16,7 @@ inline void copy_16(uint32_t to, const void *from, uint32_t zeros, bool wanted =
         nvidia::start_copy(to, from, 16, zeros ? 0 : 16);
 }
 
-inline void copy_part_of_16(uint32_t to, const void *from, int bytes, bool wanted = true) {
+inline void copy_part_of_16(uint32_t to, const void *from, int bytes, bool wanted) {
     if (wanted)
         nvidia::start_copy(to, from, 16, bytes);
 }

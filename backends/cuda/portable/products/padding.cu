@@ -87,7 +87,7 @@ Job job_of(const Padding::Copied &copied) {
     job.rows = job.matrix_rows * (row_axis ? source.shape[0] : 1);
     job.from_matrix = row_axis ? source.stride[0] * halves : 0;
     /* Matrices without gaps are copied as one, which saves each thread a division. */
-    if (job.from_matrix == job.matrix_rows * job.from_row && job.rows <= INT32_MAX && row_axis)
+    if (job.from_matrix == job.matrix_rows * job.from_row && job.rows <= INT32_MAX)
         job.matrix_rows = int(job.rows);
     const int64_t words = job.padded / 2;
     while (1 << job.lane_shift < WARP && EACH << job.lane_shift < words)
