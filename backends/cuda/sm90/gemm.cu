@@ -51,8 +51,8 @@ static __global__ __cluster_dims__(CLUSTER_BLOCKS)
             prefetch_map(product.a_map);
     }
     sync_cluster();
-    await_earlier_kernels();
 
+    /* Each role awaits the earlier kernels as late as it can, by when its code has been fetched. */
     if (warpgroup < TEAMS) {
         grow_registers<MATH_REGISTERS>();
         do_math<T>(chain, shared, warpgroup);
@@ -68,7 +68,7 @@ static __global__ __cluster_dims__(CLUSTER_BLOCKS)
             load_a(chain, shared, role);
         else if (role == TEAMS)
             load_b(chain, shared);
-        else if (lane_id() == 0 && cluster_rank() == 0)
+        else
             Poster{chain, shared}.run();
         sync_warp();
     }
@@ -89,8 +89,16 @@ static void lay_out_rings(Chain &chain) {
     static_assert((POOL_BYTES - BOX_BYTES) / ((TEAMS + 1) * BOX_BYTES) < RING_BARRIERS);
 }
 
+/* A short tile is over before a claim comes back. Given plenty, claims can come early, unless tiles
+ * share sectors of h: those are to be written at the same time. */
+static bool claims_early(const Product &product, const Runs &runs, int64_t clusters) {
+    const bool shares = product.h.data && product.width * ELEMENT_BYTES % SECTOR_BYTES != 0;
+    return !product.weight_gradient && product.run_steps < CLAIM_STEPS && !shares &&
+           runs.likely() * product.n_tiles > 4 * TILE_SLOTS * clusters;
+}
+
 moe_status enqueue_chain(const moe_launch *launch, Chain &chain, const MapMaker &maps,
-                         int32_t dtype, Groups groups) {
+                         int32_t dtype) {
     if (const moe_status status = maps.finish(launch->error))
         return status;
     lay_out_rings(chain);
@@ -98,22 +106,13 @@ moe_status enqueue_chain(const moe_launch *launch, Chain &chain, const MapMaker 
     int64_t most_tiles = 0;
     for (int link = 0; link < chain.length; link++) {
         Product &product = chain.links[link];
-        const int64_t tiles = int64_t(product.m_tiles) * product.n_tiles * product.runs;
-        /* A short tile is over before a claim comes back. Given plenty, claims can come early,
-         * unless tiles share sectors of h: those are to be written at the same time. */
-        const bool shares = product.h.data && product.width * ELEMENT_BYTES % SECTOR_BYTES != 0;
-        const int64_t likely =
-            most(tiles, int64_t(least(product.rows, groups.experts)) / 2 * product.n_tiles);
-        product.eager = !product.weight_gradient && product.run_steps < CLAIM_STEPS && !shares &&
-                        likely > 4 * TILE_SLOTS * most_clusters;
+        product.eager = !chain.schedule || claims_early(product, chain.runs, most_clusters);
         product.fault = device_of(launch).fault;
-        most_tiles += tiles * (groups.offsets ? groups.experts + 2 : 1);
+        most_tiles += int64_t(most(chain.runs.limit, chain.runs.experts)) * product.run_tiles();
     }
-    if (groups.offsets) {
-        chain.schedule = static_cast<Schedule *>(moe_address(launch->scratch));
-        if (const moe_status status = enqueue_schedule(launch, chain, groups))
+    if (chain.schedule)
+        if (const moe_status status = enqueue_schedule(launch, chain))
             return status;
-    }
     const int64_t clusters = chain.rider_tokens ? most_clusters : least(most_tiles, most_clusters);
     return enqueue(launch, dtype == MOE_BF16 ? grouped_gemm<bf16> : grouped_gemm<f16>,
                    unsigned(clusters * CLUSTER_BLOCKS), GEMM_THREADS, sizeof(Shared), chain);

@@ -2,55 +2,16 @@
 #ifndef MOE_SM90_GEMM_SETUP_CUH
 #define MOE_SM90_GEMM_SETUP_CUH
 
-#include "estimates/workload.cuh"
+#include "gemm_shape.cuh"
 #include "plain_swiglu.cuh"
 #include "portable/products/halves.cuh"
 #include "portable/products/padding.cuh"
 #include "portable/products/partials.cuh"
-#include "tensor_map.cuh"
 #include "wide.cuh"
 
-/* Enqueues the chain, after the kernel that writes its schedule if it has offsets. */
+/* Enqueues the chain, after the kernel that writes its schedule if it has one. */
 moe_status enqueue_chain(const moe_launch *launch, Chain &chain, const MapMaker &maps,
-                         int32_t dtype, Groups groups);
-
-inline int clusters_of(const void *device) { return device_of(device).processors / CLUSTER_BLOCKS; }
-
-/* Tiles are numbered in 16 bits along each width and in 32 overall, and a row number plus a tile
- * must not overflow. */
-inline bool countable(int64_t rows, int64_t experts, int64_t m_width, int64_t n_width) {
-    constexpr int64_t MOST_WIDTH = int64_t(BOX) << 15, MOST_ROWS = INT32_MAX - BAND_TILES * TILE_M;
-    return rows > 0 && rows <= MOST_ROWS && m_width <= MOST_WIDTH && n_width <= MOST_WIDTH &&
-           (rows / TILE_M + (experts + 2) * ceil_div(m_width, TILE_M)) * ceil_div(n_width, BOX) <
-               INT32_MAX;
-}
-
-/* Whether x has to be shifted into place as the A operand, read through this index or none. */
-inline bool is_shifted(const moe_tensor &x, const moe_tensor &index) {
-    return !mappable(x) || (moe_present(&index) && x.shape[1] % CHUNK != 0);
-}
-
-/* Whether x is to be the A operand as it lies, for tiles of this depth if that cannot be cut.
- * Shifting slows each step, so an aligned copy costs less if many tiles read x, or a few long ones.
- */
-inline bool loads_in_place(const moe_tensor &x, const moe_tensor &index, int64_t n_width,
-                           int64_t depth = 0) {
-    constexpr double ELEMENT = 4.5e-7, DEPTH = 0.005; /* microseconds, for the device and a tile */
-    if (!is_16_bit(x) || x.shape[0] == 0 || x.stride[0] * ELEMENT_BYTES > UINT32_MAX)
-        return false;
-    if (!is_shifted(x, index))
-        return true;
-    const int64_t rows = row_count(x, index);
-    const double shifting = most(ELEMENT * reads_of(rows, x.shape[1], n_width, TILE_BOXES * BOX),
-                                 DEPTH * double(depth));
-    return least(x.shape[1], x.stride[0]) >= CHUNK && /* see ShiftedLoads::last_chunk */
-           shifting < Workload::copying(double(moe_elements(&x)));
-}
-
-/* In a product with w. */
-inline bool loads_in_place(const moe_tensor &x, const moe_tensor &index, const moe_tensor &w) {
-    return loads_in_place(x, index, w.shape[1], w.shape[2]);
-}
+                         int32_t dtype);
 
 /* Whether this many gathered rows repeat the rows of an x that L2 cannot hold. */
 inline bool rereads_past_l2(const moe_tensor &x, int64_t rows) {
@@ -100,34 +61,13 @@ inline void set_a(Product &product, MapMaker &maps, const moe_tensor &x, const m
     product.source_rows = int(x.shape[0]);
 }
 
-/* Cuts n into even tiles: as wide as can be, unless that leaves most clusters without one. */
-inline void cut_n(Product &product, int64_t tiles_along_m, int clusters) {
-    const int unit = product.paired ? 2 : 1, units = ceil_div(product.n_width, BOX);
-    int tile_units = TILE_BOXES / unit;
-    while (tile_units > 1 && 2 * tiles_along_m * ceil_div(units, tile_units) <= clusters)
-        tile_units /= 2;
-    product.n_tiles = ceil_div(units, tile_units);
-    product.tile_boxes = units / product.n_tiles * unit;
-    product.wider_tiles = units % product.n_tiles;
-}
-
-constexpr int SHORTEST_RUN = 6 * BOX; /* shorter runs cost more to add than they save */
-
-inline int64_t fewest_tiles(int64_t m_width, int64_t n_width) {
-    return ceil_div(m_width, TILE_M) * ceil_div(n_width, TILE_BOXES * BOX);
-}
-
-/* A dense product with a long k and few tiles, such as a router's, cuts k into runs to occupy the
- * clusters. A second kernel adds their f32 results in order. */
-inline int run_count(int64_t m_width, int64_t n_width, int64_t k_width, int clusters) {
-    const int64_t tiles = fewest_tiles(m_width, n_width);
-    return int(most<int64_t>(least(clusters / tiles, k_width / SHORTEST_RUN), 1));
-}
-
-/* The length of a row of those results, which lets the copy engine store it. */
+/* The length of a row of a run's f32 results, which lets the copy engine store it. */
 inline int64_t in_quads(int64_t columns) { return ceil_div(columns, QUAD) * QUAD; }
 
-inline Runs dense_runs(int count) { return runs_of(moe_tensor{}, count, 1, false); }
+/* The schedule starts the scratch. */
+inline Schedule *schedule_in(const moe_launch *launch, bool wanted) {
+    return wanted ? static_cast<Schedule *>(moe_address(launch->scratch)) : nullptr;
+}
 
 inline int64_t schedule_bytes(bool grouped, int64_t bands) {
     return grouped ? int64_t(sizeof(Schedule) + bands * sizeof(Band)) : 0;
@@ -168,29 +108,32 @@ inline void set_c(Product &product, MapMaker &maps, const moe_tensor &c, bool ac
         product.c_maps[0] = c.rank == 3 ? maps.stack(c) : maps.ragged(c);
 }
 
-/* Enqueues a chain whose first product goes to `c`. If its k is cut into runs, those go to the
+/* Enqueues a chain whose first product goes to `c`. If its k is cut into `runs`, those go to the
  * scratch first, after any schedule and its table of runs. */
 inline moe_status enqueue_into(const moe_launch *launch, Chain &chain, MapMaker &maps,
-                               const moe_tensor &c, bool accumulate, int32_t dtype, Groups groups) {
+                               const moe_tensor &c, bool accumulate, int32_t dtype, Runs runs) {
     Product &product = chain.links[0];
     if (product.runs == 1) {
         set_c(product, maps, c, accumulate, threads_are_sooner(product, c));
-        return enqueue_chain(launch, chain, maps, dtype, groups);
+        return enqueue_chain(launch, chain, maps, dtype);
     }
     const int64_t rows = c.shape[c.rank - 2], columns = c.shape[c.rank - 1];
     moe_mem partials = launch->scratch;
-    partials.offset += uint64_t(schedule_bytes(groups.offsets, product.runs));
-    groups.runs.place_tables(partials);
-    partials.offset += uint64_t(groups.runs.table_bytes());
+    partials.offset += uint64_t(schedule_bytes(runs.grouped, runs.limit));
+    if (chain.schedule) {
+        runs.place_tables(partials);
+        chain.runs = runs;
+    }
+    partials.offset += uint64_t(runs.table_bytes());
     set_c(product, maps, moe_matrices(partials, MOE_F32, product.runs, rows, in_quads(columns)),
           false);
     chain.whole = target_of(c, accumulate);
     if (is_rounded(c, accumulate))
         product.first_rounded = product.runs;
-    const moe_status status = enqueue_chain(launch, chain, maps, dtype, groups);
+    const moe_status status = enqueue_chain(launch, chain, maps, dtype);
     return status != MOE_OK
                ? status
-               : add_partials(launch, static_cast<const float *>(product.c.rows.data), groups.runs,
+               : add_partials(launch, static_cast<const float *>(product.c.rows.data), runs,
                               matrices_of(c), accumulate, int(in_quads(columns) - columns));
 }
 

@@ -8,16 +8,16 @@ namespace {
 int64_t accepts_matmul(void *device, const moe_op *op) {
     const auto &args = args_of<moe_matmul_args>(op);
     const RowFactors rows = RowFactors::of(device, args);
-    return rows.acceptable(device) ? rows.scratch_bytes() : MOE_DECLINE;
+    return rows.acceptable() ? rows.scratch_bytes() : MOE_DECLINE;
 }
 
 moe_status run_matmul(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_matmul_args>(op);
     MapMaker maps(launch);
     const RowFactors rows = RowFactors::of(launch->device, args);
-    Chain chain = {{rows.describe(launch->device, maps)}, 1};
+    Chain chain = rows.lead(launch, maps);
     return enqueue_into(launch, chain, maps, args.out, false, args.x.dtype,
-                        rows.groups(!args.skip_unowned));
+                        rows.shape.runs_of_k(rows.cut));
 }
 
 /* ---- matmul_act: its rider is the product that reads a ---- */
@@ -25,7 +25,7 @@ moe_status run_matmul(const moe_launch *launch, const moe_op *op) {
 int64_t accepts_matmul_act(void *device, const moe_op *op) {
     const auto &args = args_of<moe_matmul_act_args>(op);
     const RowFactors rows = RowFactors::of(device, args);
-    if (!rows.acceptable(device))
+    if (!rows.acceptable())
         return MOE_DECLINE;
     return rows.scratch_bytes() + rows.bands() * int64_t(sizeof *Chain::finished);
 }
@@ -34,7 +34,7 @@ moe_status run_matmul_act(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_matmul_act_args>(op);
     const RowFactors rows = RowFactors::of(launch->device, args);
     MapMaker maps(launch);
-    Chain chain = {{rows.describe(launch->device, maps)}, 1};
+    Chain chain = rows.lead(launch, maps);
     Product &product = chain.links[0];
     product.output = teams_activate(args) ? TEAMS_ACTIVATE : ACTIVATE;
     product.activation = args.activation;
@@ -53,11 +53,11 @@ moe_status run_matmul_act(const moe_launch *launch, const moe_op *op) {
         chain.activated_map = maps.ragged(args.a);
     if (launch->rider) {
         const auto &down = args_of<moe_matmul_args>(launch->rider);
-        chain.links[1] = RowFactors::of(launch->device, down).describe(launch->device, maps);
+        chain.links[1] = RowFactors::of(launch->device, down).describe(maps);
         set_c(chain.links[chain.length++], maps, down.out, false);
         chain.finished = rows.after_scratch<uint32_t>(launch);
     }
-    return enqueue_chain(launch, chain, maps, args.x.dtype, rows.groups());
+    return enqueue_chain(launch, chain, maps, args.x.dtype);
 }
 
 /* ---- matmul_act_grad: each tile along n leaves a part of dscale, for add_parts ---- */
@@ -65,22 +65,21 @@ moe_status run_matmul_act(const moe_launch *launch, const moe_op *op) {
 int64_t accepts_matmul_act_grad(void *device, const moe_op *op) {
     const auto &args = args_of<moe_matmul_act_grad_args>(op);
     const RowFactors rows = RowFactors::of(device, args);
-    if (!rows.acceptable(device) || !Differentiate::takes_vectors(args))
+    if (!rows.acceptable() || !Differentiate::takes_vectors(args))
         return MOE_DECLINE;
     return rows.scratch_bytes() +
-           rows.cut(device).n_tiles * moe_elements(&args.dscale) * int64_t(sizeof(float));
+           rows.cut.n_tiles * moe_elements(&args.dscale) * int64_t(sizeof(float));
 }
 
-__global__ void add_parts(float *dscale, const float *parts, int part_count, int rows,
-                          Groups groups) {
+__global__ void add_parts(float *dscale, const float *parts, int part_count, Runs runs) {
     await_earlier_kernels();
     const int row = int(blockIdx.x * blockDim.x + threadIdx.x);
-    if (row >= rows)
+    if (row >= runs.rows)
         return;
     float sum = 0;
-    if (!groups.offsets || (row >= groups.offsets[0] && row < groups.offsets[groups.experts]))
+    if (!runs.grouped || (row >= runs.offsets[0] && row < runs.offsets[runs.experts]))
         for (int part = 0; part < part_count; part++)
-            sum += parts[int64_t(part) * rows + row];
+            sum += parts[int64_t(part) * runs.rows + row];
     dscale[row] = sum;
 }
 
@@ -90,7 +89,7 @@ moe_status run_matmul_act_grad(const moe_launch *launch, const moe_op *op) {
     const RowFactors rows = RowFactors::of(launch->device, args);
     float *parts = moe_present(&args.dscale) ? rows.after_scratch<float>(launch) : nullptr;
     MapMaker maps(launch);
-    Chain chain = {{rows.describe(launch->device, maps)}, 1};
+    Chain chain = rows.lead(launch, maps);
     Product &product = chain.links[0];
     product.output = DEACTIVATE;
     product.activation = args.activation;
@@ -100,12 +99,11 @@ moe_status run_matmul_act_grad(const moe_launch *launch, const moe_op *op) {
     product.a = rows_of<uint16_t>(args.scaled_a);
     product.scale = data_of<const float>(args.scale);
     product.dscale_parts = parts;
-    const moe_status status = enqueue_chain(launch, chain, maps, args.g.dtype, rows.groups());
+    const moe_status status = enqueue_chain(launch, chain, maps, args.g.dtype);
     if (status != MOE_OK || !parts)
         return status;
-    return enqueue(launch, add_parts, unsigned(ceil_div(rows.rows, THREADS)), THREADS, 0,
-                   data_of<float>(args.dscale), parts, product.n_tiles, int(rows.rows),
-                   rows.groups());
+    return enqueue(launch, add_parts, unsigned(ceil_div(chain.runs.rows, THREADS)), THREADS, 0,
+                   data_of<float>(args.dscale), parts, product.n_tiles, chain.runs);
 }
 
 } // namespace

@@ -1,12 +1,14 @@
 /* The GEMM for inputs that its loads cannot address, on padded copies of them. */
 #include "portable/kernels.h"
 #include "portable/products/padding.cuh"
+#include "row_factors.cuh"
 #include "weight_gradient.cuh"
 
 namespace {
 
-void pad_rows(moe_tensor &x, const moe_tensor &index, const moe_tensor &w, Padding &padding) {
-    if (!loads_in_place(x, index, w))
+template <class Args>
+void pad_rows(const Args &args, moe_tensor &x, Padding &padding) {
+    if (RowFactors::of(padding.device, args).cut.copies_a)
         padding.widen(x);
 }
 
@@ -18,26 +20,26 @@ void pad_weight(moe_tensor &w, Padding &padding) {
 template <class Args>
 void pad_forward(Args &args, Padding &padding) {
     const bool paired = is_paired(args);
+    pad_rows(args, args.x, padding);
     halves_aligned(args.w, paired) ? pad_weight(args.w, padding) : padding.widen_halves(args.w);
-    pad_rows(args.x, args.index, args.w, padding);
     if (!in_pairs(args.bias, paired))
         paired ? padding.widen_halves(args.bias) : padding.widen(args.bias);
 }
 
 void pad_backward(moe_matmul_act_grad_args &args, Padding &padding) {
-    pad_rows(args.g, args.index, args.w, padding);
+    pad_rows(args, args.g, padding);
     pad_weight(args.w, padding);
 }
 
 void pad_factors(moe_matmul_wgrad_args &args, Padding &padding) {
     if (!moe_present(&args.dw))
         return;
-    const WeightGradient gradient = WeightGradient::of(args);
+    const WeightGradient gradient(padding.device, args);
     const bool g_is_a = &gradient.a == &args.g;
     moe_tensor &b = g_is_a ? args.x : args.g, &b_index = g_is_a ? args.x_index : args.g_index;
-    if (gradient.copied_elements() > 0)
+    if (gradient.shape.copied_b > 0)
         moe_present(&b_index) ? padding.gather(b, b_index, args.offsets) : padding.align(b);
-    if (!gradient.a_in_place())
+    if (gradient.cut.copies_a)
         padding.widen(g_is_a ? args.g : args.x);
 }
 

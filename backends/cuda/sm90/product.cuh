@@ -110,8 +110,9 @@ struct Product {
     int tile_boxes, wider_tiles; /* the first tiles have one more box, or pair of boxes */
     bool paired;                 /* B's boxes come by turns from the gate half and the up half */
 
-    bool eager;          /* tiles are claimed in advance */
-    int passes;          /* over the experts, each on some of the gathered rows or columns */
+    bool eager;     /* tiles are claimed in advance */
+    int passes;     /* over the experts, each on some of the gathered rows or columns */
+    bool by_tokens; /* a gradient's runs are in the order of their tokens, not of their sizes */
     int runs, run_steps; /* k may be cut into runs that each give their own C */
 
     /* An A that is gathered, or shifted, or both. */
@@ -139,6 +140,11 @@ struct Product {
 
     __host__ __device__ int boxes_of(int n) const {
         return tile_boxes + (n < wider_tiles ? 1 + paired : 0);
+    }
+
+    /* For each of Chain::runs. */
+    __host__ __device__ int run_tiles() const {
+        return n_tiles * (weight_gradient ? m_tiles : runs);
     }
 
     /* Of a row product. */
@@ -171,7 +177,8 @@ struct Chain {
     Product links[2];
     int length;
     Ring a_ring, b_ring;
-    Schedule *schedule; /* null without offsets */
+    Runs runs;          /* of the rows: a gradient's cuts, or else the tiles along m */
+    Schedule *schedule; /* null if the clusters find their tiles by themselves */
     uint32_t *finished; /* for each tile of rows, how much of the first product is done */
 
     Target whole; /* where k is cut, for the experts that are not. Their numbers follow the runs' */
@@ -238,13 +245,6 @@ struct Filler {
     }
 
     DEVICE void advance() { clock++, offset = ring.after(offset); }
-};
-
-struct Groups {
-    const int32_t *offsets;
-    int experts;
-    bool zero_unowned;
-    Runs runs; /* of a product whose k is cut */
 };
 
 #endif

@@ -2,49 +2,43 @@
 #ifndef MOE_SM90_ROW_FACTORS_CUH
 #define MOE_SM90_ROW_FACTORS_CUH
 
-#include "estimates/gemm_time.cuh"
+#include "estimates/gemm_cuts.cuh"
 
 struct RowFactors {
-    const moe_tensor &x, &index, &offsets, &w, &bias;
-    int64_t rows;
-    bool paired;
-    int runs = 1;
+    RowOperands operands;
+    GemmShape shape;
+    GemmCut cut;
 
     static RowFactors of(const void *device, const moe_matmul_args &args) {
-        const bool cuts = args.out.dtype == MOE_F32 && !moe_present(&args.offsets) &&
-                          !moe_present(&args.index); /* as runs end in f32 */
-        const int64_t rows = args.out.shape[0];
-        const int runs =
-            cuts ? run_count(rows, args.w.shape[1], args.w.shape[2], clusters_of(device)) : 1;
-        return {args.x, args.index, args.offsets, args.w, args.bias, rows, false, runs};
+        const bool may_cut = args.out.dtype == MOE_F32 && !moe_present(&args.offsets) &&
+                             !moe_present(&args.index); /* as runs end in f32 */
+        return {device, Store::operands_of(args), Workload::of(args), args.out, false, may_cut};
     }
 
-    static RowFactors of(const void *, const moe_matmul_act_args &args) {
-        return {args.x,    args.index,      args.offsets,   args.w,
-                args.bias, args.a.shape[0], is_paired(args)};
+    static RowFactors of(const void *device, const moe_matmul_act_args &args) {
+        return {device, Activate::operands_of(args), Workload::of(args), args.a, is_paired(args),
+                false};
     }
 
-    static RowFactors of(const void *, const moe_matmul_act_grad_args &args) {
-        static const moe_tensor no_bias = {};
-        return {args.g, args.index, args.offsets, args.w, no_bias, args.h.shape[0], false};
+    /* The dscale of unowned rows is left to add_parts. */
+    static RowFactors of(const void *device, const moe_matmul_act_grad_args &args) {
+        RowOperands operands = Differentiate::operands_of(args);
+        operands.with_unowned = false;
+        return {device, operands, Workload::of(args), args.dh, false, false};
     }
 
-    int experts() const { return int(w.shape[0]); }
-
-    bool within_limits() const {
-        return countable(rows, experts(), 1, w.shape[1]) && w.shape[2] <= INT32_MAX / 4;
+    /* As it lies. */
+    bool acceptable() const {
+        return cut.is_possible() && !cut.copies_a && shape.copied_b == 0 &&
+               in_pairs(operands.bias, shape.paired);
     }
 
-    bool acceptable(const void *device) const {
-        return is_hopper(device) && loads_in_place(x, index, w) && mappable(as_stored(w)) &&
-               within_limits() && in_pairs(bias, paired) && halves_aligned(w, paired);
-    }
-
-    int64_t bands() const { return rows / TILE_M + experts() + 2; }
+    int64_t bands() const { return shape.work.rows / TILE_M + shape.work.experts + 2; }
 
     int64_t scratch_bytes() const {
-        return runs > 1 ? cut_scratch_bytes(dense_runs(runs), rows, w.shape[1])
-                        : schedule_bytes(moe_present(&offsets), bands());
+        return shape.has_runs(cut)
+                   ? cut_scratch_bytes(shape.runs_of_k(cut), shape.work.rows, shape.n_width)
+                   : schedule_bytes(moe_present(&operands.offsets), bands());
     }
 
     template <class T>
@@ -53,62 +47,50 @@ struct RowFactors {
                                      scratch_bytes());
     }
 
+    /* All but where the result goes. */
+    Product describe(MapMaker &maps) const {
+        const auto &[x, index, offsets, w, bias, with_unowned] = operands;
+        Product product = shape.product(cut);
+        set_a(product, maps, x, index);
+        product.b_map = maps.stack(as_stored(w));
+        product.b_major = is_transposed(w) ? MN_MAJOR : K_MAJOR;
+        product.bias = rows_of<const uint16_t>(bias);
+        product.bias_width = int(bias.shape[1]) >> shape.paired;
+        product.passes = passes();
+        return product;
+    }
+
+    /* Likewise as the first of a chain. A second product needs a schedule, to clear its counts. */
+    Chain lead(const moe_launch *launch, MapMaker &maps) const {
+        Chain chain = {{describe(maps)}, 1};
+        chain.runs = operands.runs(TILE_M);
+        chain.schedule = schedule_in(launch, cut.scheduled || launch->rider);
+        return chain;
+    }
+
+  private:
+    RowFactors(const void *device, const RowOperands &given, const Workload &work,
+               const moe_tensor &out, bool paired, bool may_cut)
+        : operands(given), shape{work,        given.x,
+                                 given.index, out,
+                                 0,           work.width >> paired,
+                                 paired,      false,
+                                 may_cut,     copied_elements(given.w, paired)},
+          cut(GemmCuts(device, shape).best) {}
+
+    static int64_t copied_elements(const moe_tensor &w, bool paired) {
+        return mappable(as_stored(w)) && halves_aligned(w, paired) ? 0 : moe_elements(&w);
+    }
+
     /* An expert's rows are in the order of their tokens. So if each pass over the experts takes a
      * share of their rows, its tokens stay in L2 for all that read them. It reads the weights
      * again, which only narrow and long experts repay. */
     int passes() const {
         constexpr int PASSES = 32, WIDEST = 6 * BOX, ROWS_PER_COLUMN = 24;
-        const bool repays = rereads_past_l2(x, rows) && w.shape[1] <= WIDEST &&
-                            rows / experts() >= ROWS_PER_COLUMN * most<int64_t>(w.shape[1], BOX);
+        const Workload &work = shape.work;
+        const bool repays = rereads_past_l2(shape.a, work.rows) && work.width <= WIDEST &&
+                            work.rows / work.experts >= ROWS_PER_COLUMN * most(work.width, BOX);
         return repays ? PASSES : 1;
-    }
-
-    Product cut(const void *device) const {
-        Product product = {};
-        product.rows = int(rows);
-        product.n_width = int(w.shape[1]) >> paired;
-        product.k_width = int(w.shape[2]);
-        product.paired = paired;
-        product.runs = runs;
-        product.passes = passes();
-        product.run_steps = ceil_div(ceil_div(product.k_width, BOX), runs);
-        product.m_tiles = int(ceil_div(rows, TILE_M));
-        cut_n(product, most<int64_t>(product.m_tiles * runs, least(rows, experts()) / 2),
-              clusters_of(device));
-        return product;
-    }
-
-    double microseconds(const void *device, const Workload &work, const moe_tensor &out) const {
-        if (!within_limits())
-            return INFINITY;
-        const Product product = cut(device);
-        const double depth = double(work.depth) / runs;
-        const bool w_in_place = work.right.aligned && halves_aligned(w, paired);
-        GemmTime time = {device,
-                         work,
-                         product,
-                         out,
-                         double(runs),
-                         depth,
-                         w_in_place ? 0 : work.right.elements,
-                         double(runs)};
-        time.add_a(x, index, loads_in_place(x, index, w));
-        return time.microseconds(depth);
-    }
-
-    /* All but where the result goes. */
-    Product describe(const void *device, MapMaker &maps) const {
-        Product product = cut(device);
-        set_a(product, maps, x, index);
-        product.b_map = maps.stack(as_stored(w));
-        product.b_major = w.stride[2] == 1 ? K_MAJOR : MN_MAJOR;
-        product.bias = rows_of<const uint16_t>(bias);
-        product.bias_width = int(bias.shape[1]) >> paired;
-        return product;
-    }
-
-    Groups groups(bool zero_unowned = false) const {
-        return {data_of<const int32_t>(offsets), experts(), zero_unowned, dense_runs(runs)};
     }
 };
 

@@ -86,6 +86,7 @@ class ShiftedLoads {
   public:
     DEVICE ShiftedLoads(const Product &product, int team, Filler &filler)
         : product(product), team(team), filler(filler) {
+        await_earlier_kernels();
         const char *const last_row =
             product.source + int64_t(product.source_rows - 1) * product.source_stride;
         const uint16_t *const end = reinterpret_cast<const uint16_t *>(last_row) + width;

@@ -3,11 +3,11 @@
  * The GEMM is the faster by far once its tiles of 256 x 256 are full and many. These start sooner,
  * can cut any depth, and need no padded copy. "wgmma.tiled" takes the calls that it is expected to
  * end sooner, before the GEMM sees them; "wgmma.general" takes what the GEMM leaves. */
-#include "estimates/gradient_cuts.cuh"
 #include "estimates/wgmma_tiles.cuh"
 #include "portable/products/column_product.cuh"
 #include "portable/products/padding.cuh"
 #include "row_factors.cuh"
+#include "weight_gradient.cuh"
 
 namespace {
 
@@ -19,14 +19,14 @@ void pad_if_repaid(moe_tensor &operand, const moe_tensor &stored, double reads, 
         padding.align(operand);
 }
 
-/* The two kinds of product. X and OUT are the left factor and the results. */
-template <class Epilogue, moe_tensor Epilogue::Args::*X, moe_tensor Epilogue::Args::*OUT>
+/* The two kinds of product. X is the left factor. */
+template <class Epilogue, moe_tensor Epilogue::Args::*X>
 struct ByRows {
     using Args = typename Epilogue::Args;
     using Kernel = RowKernel<WgmmaLoops, Epilogue, WgmmaTiles<WgmmaLoops>>;
 
     static double on_gemm(const void *device, const Args &args) {
-        return RowFactors::of(device, args).microseconds(device, Workload::of(args), args.*OUT);
+        return RowFactors::of(device, args).cut.microseconds;
     }
 
     static void pad(Args &args, Padding &padding) {
@@ -44,9 +44,7 @@ struct ByColumns {
     using Kernel = ColumnKernel<WgmmaLoops, WgmmaTiles<WgmmaLoops>>;
 
     static double on_gemm(const void *device, const Args &args) {
-        const WeightGradient gradient = WeightGradient::of(args);
-        return gradient.within_limits() ? GradientCuts(device, args, gradient).microseconds()
-                                        : INFINITY;
+        return WeightGradient(device, args).cut.microseconds;
     }
 
     static void pad(Args &args, Padding &padding) {
@@ -65,7 +63,7 @@ int64_t accepts_suited(void *device, const moe_op *op) {
     if (!Kind::Kernel::can_take(device, args_of<Args>(op)))
         return MOE_DECLINE;
     Args padded = args_of<Args>(op);
-    Padding padding({});
+    Padding padding(device);
     Kind::pad(padded, padding);
     const double own = Kind::Kernel::tiles_of(device_of(device), padded).microseconds +
                        Workload::copying(double(padding.bytes()) / ELEMENT_BYTES);
@@ -82,9 +80,8 @@ constexpr sm90_pair pair_of() {
 
 } // namespace
 
-const sm90_pair sm90_tiled_matmul = pair_of<ByRows<Store, &Store::Args::x, &Store::Args::out>>();
-const sm90_pair sm90_tiled_matmul_act =
-    pair_of<ByRows<Activate, &Activate::Args::x, &Activate::Args::a>>();
+const sm90_pair sm90_tiled_matmul = pair_of<ByRows<Store, &Store::Args::x>>();
+const sm90_pair sm90_tiled_matmul_act = pair_of<ByRows<Activate, &Activate::Args::x>>();
 const sm90_pair sm90_tiled_matmul_act_grad =
-    pair_of<ByRows<Differentiate, &Differentiate::Args::g, &Differentiate::Args::dh>>();
+    pair_of<ByRows<Differentiate, &Differentiate::Args::g>>();
 const sm90_pair sm90_tiled_matmul_wgrad = pair_of<ByColumns>();

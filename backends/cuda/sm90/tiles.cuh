@@ -1,8 +1,8 @@
 /* Which tile a cluster takes next.
  *
  * Clusters claim tiles in order from a counter, so uneven experts, or another stream that holds
- * some of the GPU, leave nobody idle. Who computes a tile does not change its bits. Without offsets
- * all tiles are alike, and are dealt out with neither table nor counter. */
+ * some of the GPU, leave nobody idle. Who computes a tile does not change its bits. Tiles that are
+ * all alike, or no more than the clusters, are dealt out with neither table nor counter. */
 #ifndef MOE_SM90_TILES_CUH
 #define MOE_SM90_TILES_CUH
 
@@ -12,17 +12,42 @@
  * hold a tile that an idle one could take. */
 constexpr int CLAIM_STEPS = 8;
 
-DEVICE Tile row_tile(const Product &product, const Schedule *schedule, uint32_t number) {
+DEVICE Band band_of(int expert, Range rows, int first) {
+    return {expert, rows.begin, rows.begin + rows.count, first};
+}
+
+/* For a whole warp. It has no rows past the last. */
+DEVICE Band row_band(const Chain &chain, int number) {
+    if (chain.schedule)
+        return chain.schedule->bands[number];
+    if (!chain.runs.grouped) {
+        const int first = number / BAND_TILES * BAND_TILES, begin = first * TILE_M;
+        return band_of(0, {begin, least(chain.runs.rows - begin, BAND_TILES * TILE_M)}, first);
+    }
+    const Run run = chain.runs.find(number, chain.links[0].fault);
+    return band_of(run.expert, run.rows, number);
+}
+
+/* Likewise. Where rows are cut, the matrices of the runs come before those of the experts. */
+DEVICE Band gradient_band(const Chain &chain, int number) {
+    const Product &product = chain.links[0];
+    if (chain.schedule)
+        return chain.schedule->bands[number];
+    if (product.runs == 1)
+        return band_of(number, chain.runs.find_rows(number, product.fault), 0);
+    const Run run = chain.runs.find<true>(number, product.fault);
+    return band_of(run.rows.count == 0 ? NO_MORE
+                   : run.expert < 0    ? number
+                                       : product.runs + run.expert,
+                   run.rows, 0);
+}
+
+DEVICE Tile row_tile(const Chain &chain, const Product &product, uint32_t number) {
     const uint32_t run = product.runs > 1 ? number % product.runs : 0;
     number = product.runs > 1 ? number / product.runs : number;
-    const uint32_t row_tile = number / product.n_tiles;
-    Band band;
-    if (schedule) {
-        band = schedule->bands[row_tile];
-    } else {
-        const int first = int(row_tile / BAND_TILES * BAND_TILES), begin = first * TILE_M;
-        band = {0, begin, begin + least(product.rows - begin, BAND_TILES * TILE_M), first};
-    }
+    const Band band = row_band(chain, int(number / product.n_tiles));
+    if (band.begin == band.end)
+        return {NO_MORE};
     const uint32_t within = number - band.first * product.n_tiles;
     const uint32_t band_tiles = ceil_div(band.end - band.begin, TILE_M);
     const int begin = band.begin + int(within % band_tiles) * TILE_M;
@@ -30,21 +55,12 @@ DEVICE Tile row_tile(const Product &product, const Schedule *schedule, uint32_t 
             uint16_t(within / band_tiles)};
 }
 
-DEVICE Tile gradient_tile(const Product &product, const Schedule *schedule, uint32_t number) {
+DEVICE Tile gradient_tile(const Chain &chain, uint32_t bands, uint32_t number) {
+    const Product &product = chain.links[0];
     const uint32_t expert_tiles = product.m_tiles * product.n_tiles;
-    if (product.passes > 1) { /* one for each of an expert's tiles */
-        const uint32_t groups = schedule ? schedule->count : product.runs;
-        number = number % groups * expert_tiles + number / groups;
-    }
-    const int group = int(number / expert_tiles);
-    Band band;
-    if (schedule) {
-        band = schedule->bands[group];
-    } else {
-        const int run = int(ceil_div(ceil_div(uint32_t(product.rows), BOX), product.runs)) * BOX;
-        const int begin = least(group * run, product.rows);
-        band = {group, begin, begin + least(product.rows - begin, run), 0};
-    }
+    if (chain.schedule && product.passes > 1) /* one for each of an expert's tiles */
+        number = number % bands * expert_tiles + number / bands;
+    const Band band = gradient_band(chain, int(number / expert_tiles));
     const uint32_t first = number % expert_tiles / product.n_tiles / BAND_TILES * BAND_TILES;
     const uint32_t within = number % expert_tiles - first * product.n_tiles;
     const uint32_t band_tiles = least(product.m_tiles - first, BAND_TILES);
@@ -66,7 +82,7 @@ DEVICE bool goes_solo(const Product &product, const Tile &tile) {
            (tile.n | 1) < product.n_tiles;
 }
 
-/* One thread of the cluster, which posts tiles to both blocks just ahead of the loads. */
+/* One warp of the cluster, which posts tiles to both blocks just ahead of the loads. */
 struct Poster {
     const Chain &chain;
     Shared &shared;
@@ -95,37 +111,47 @@ struct Poster {
     }
 
     DEVICE void post(const Product &product, const Tile &tile) {
-        shared.taken[turn % TILE_SLOTS].wait(turn / TILE_SLOTS - 1);
-        for (int rank = 0; rank < CLUSTER_BLOCKS; rank++)
-            send(product, tile, rank);
+        if (lane_id() < CLUSTER_BLOCKS) {
+            shared.taken[turn % TILE_SLOTS].wait(turn / TILE_SLOTS - 1);
+            send(product, tile, lane_id());
+        }
+        sync_warp();
         turn++;
     }
 
+    /* Lane 0 gets the number. */
     DEVICE uint32_t claim(uint32_t last) const {
-        return chain.schedule ? atomicAdd(&chain.schedule->claimed, 1)
-                              : last + gridDim.x / CLUSTER_BLOCKS;
+        return chain.schedule && lane_id() == 0 ? atomicAdd(&chain.schedule->claimed, 1)
+                                                : last + gridDim.x / CLUSTER_BLOCKS;
     }
 
-    DEVICE uint32_t tile_count(const Product &product) const {
-        const uint32_t groups = chain.schedule ? chain.schedule->count : product.runs;
-        const bool listed_by_tile = chain.schedule && !product.weight_gradient;
-        return groups * product.n_tiles * (listed_by_tile ? 1 : product.m_tiles);
+    /* Without a schedule, the most that there can be. */
+    DEVICE uint32_t band_count() const {
+        const Product &product = chain.links[0];
+        return chain.schedule                                 ? chain.schedule->count
+               : product.weight_gradient && product.runs == 1 ? chain.runs.experts
+                                                              : chain.runs.limit;
     }
 
     /* The second product's numbers follow the first's. Its tiles wait only for earlier ones, which
      * running clusters have claimed, so nothing hangs if the other clusters cannot start. */
     DEVICE void run() {
+        await_earlier_kernels();
+        if (cluster_rank() > 0)
+            return;
         uint32_t number = claim(blockIdx.x / CLUSTER_BLOCKS - gridDim.x / CLUSTER_BLOCKS);
+        const uint32_t bands = band_count();
         uint32_t first = 0;
 #pragma unroll 1
         for (int link = 0; link < chain.length; link++) {
             const Product &product = chain.links[link];
-            const uint32_t end = first + tile_count(product);
-            while (number < end) {
+            const uint32_t end = first + bands * product.run_tiles();
+            while ((number = shuffle(number, 0)) < end) {
                 const uint32_t next = product.eager ? claim(number) : 0;
-                Tile tile = product.weight_gradient
-                                ? gradient_tile(product, chain.schedule, number)
-                                : row_tile(product, chain.schedule, number - first);
+                Tile tile = product.weight_gradient ? gradient_tile(chain, bands, number)
+                                                    : row_tile(chain, product, number - first);
+                if (tile.expert == NO_MORE)
+                    break;
                 tile.solo = goes_solo(product, tile);
                 if (!tile.solo || tile.n % 2 == 0) {
                     if (link > 0)
@@ -164,6 +190,7 @@ struct Tiles {
     /* Calls body(tile) for each of the cluster's tiles of the next product. */
     template <class Body>
     DEVICE void for_each(Body body) {
+        await_earlier_kernels();
         for (;;) {
             const int slot = turn % TILE_SLOTS;
             shared.posted[slot].wait(turn++ / TILE_SLOTS);

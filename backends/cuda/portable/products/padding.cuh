@@ -13,7 +13,10 @@ class Padding {
         moe_tensor source, target, index, offsets;
     };
 
-    explicit Padding(moe_mem scratch) : scratch(scratch) {}
+    const void *const device;
+
+    /* Without scratch, it only counts the bytes. */
+    explicit Padding(const void *device, moe_mem scratch = {}) : device(device), scratch(scratch) {}
 
     /* Replaces a tensor by a copy whose stored rows are aligned, and go on in zeros to the end of a
      * vector. The shape stays as it is. */
@@ -63,7 +66,7 @@ struct Padded {
 
     static int64_t accepts(void *device, const moe_op *op) {
         Args args = args_of<Args>(op);
-        Padding padding({});
+        Padding padding(device);
         PAD(args, padding);
         const int64_t bytes = Kernel::accepts(device, &args.op);
         return bytes == MOE_DECLINE ? bytes : padding.bytes() + bytes;
@@ -71,7 +74,7 @@ struct Padded {
 
     static moe_status run(const moe_launch *launch, const moe_op *op) {
         Args args = args_of<Args>(op);
-        Padding padding(launch->scratch);
+        Padding padding(launch->device, launch->scratch);
         PAD(args, padding);
         moe_launch rest = *launch;
         rest.scratch.offset += uint64_t(padding.bytes());

@@ -6,19 +6,8 @@ namespace {
 constexpr int THREADS = 1024;
 
 __global__ void __launch_bounds__(THREADS) tabulate_runs(Runs runs, uint32_t *fault) {
-    __shared__ int totals[THREADS / WARP];
-    const auto join_threads = [&](int value, auto join) {
-        const Scan<int> lanes = join_lanes(value, join);
-        __syncthreads();
-        if (lane_id() == 0)
-            totals[warp_id()] = lanes.total;
-        __syncthreads();
-        const Scan<int> warps =
-            join_lanes(unsigned(lane_id()) < blockDim.x / WARP ? totals[lane_id()] : 0, join);
-        return Scan<int>{join(shuffle(warps.before, warp_id()), lanes.before), warps.total};
-    };
     await_earlier_kernels();
-    runs.walk(threadIdx.x, blockDim.x, join_threads, fault, [&](int group, Range rows, Range own) {
+    runs.walk_by_block(fault, [&](int group, Range rows, Range own) {
         if (group >= runs.experts + 2)
             return;
         runs.first_row[group + 1] = rows.begin + rows.count;

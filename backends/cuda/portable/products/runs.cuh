@@ -43,6 +43,36 @@ DEVICE Scan<int> join_lanes(int value, Join join) {
     return {lane_id() > 0 ? before : 0, shuffle(value, WARP - 1)};
 }
 
+/* The join for a maximum of values that ascend, unless there is a fault. */
+struct Latest {
+    DEVICE int operator()(int a, int b) const { return most(a, b); }
+};
+
+DEVICE Scan<int> join_lanes(int value, Latest join) {
+    const int before = shuffle(value, most(lane_id() - 1, 0)), last = shuffle(value, WARP - 1);
+    if (warp_ballot(before > value))
+        return join_lanes<Latest>(value, join);
+    return {lane_id() > 0 ? before : 0, last};
+}
+
+/* As join_lanes, over the block's threads. It is a barrier. */
+template <class Join>
+DEVICE Scan<int> join_threads(int value, Join join) {
+    __shared__ int totals[WARP];
+    const Scan<int> lanes = join_lanes(value, join);
+    __syncthreads();
+    if (lane_id() == 0)
+        totals[warp_id()] = lanes.total;
+    __syncthreads();
+    Scan<int> all = {lanes.before, 0};
+#pragma unroll 8
+    for (int warp = 0; warp < int(blockDim.x / WARP); warp++) {
+        all.before = join(all.before, warp < warp_id() ? totals[warp] : 0);
+        all.total = join(all.total, totals[warp]);
+    }
+    return all;
+}
+
 /* The rows form experts + 2 groups: those before the first expert, each expert's, and the rest. */
 struct Runs {
     bool grouped; /* or else one expert owns every row, and there are no offsets and no tables */
@@ -52,6 +82,8 @@ struct Runs {
     int experts, rows, length;
     bool with_unowned; /* whether the first and last groups have runs */
     int limit;         /* the most runs there can be */
+
+    DEVICE int expert_of(int group) const { return group <= experts ? group - 1 : -1; }
 
     /* A whole warp asks together. */
     DEVICE Run operator[](int run) const {
@@ -85,7 +117,7 @@ struct Runs {
             const int group = first + member, stated = later;
             later = end_of(group + size);
             const int end = most(row, group <= experts ? least(stated, last) : rows);
-            const Scan<int> ends = join_members(end, [](int a, int b) { return most(a, b); });
+            const Scan<int> ends = join_members(end, Latest());
             const int begin = most(row, ends.before), count = most(end - begin, 0);
             const bool has_runs = with_unowned || expert_of(group) >= 0;
             const int own = has_runs ? int(ceil_div(unsigned(count), unsigned(length))) : 0;
@@ -101,6 +133,12 @@ struct Runs {
     DEVICE void walk_by_warp(uint32_t *fault, Visit visit) const {
         const auto join = [](int value, auto pair) { return join_lanes(value, pair); };
         walk(lane_id(), WARP, join, fault, visit);
+    }
+
+    template <class Visit>
+    DEVICE void walk_by_block(uint32_t *fault, Visit visit) const {
+        const auto join = [](int value, auto pair) { return join_threads(value, pair); };
+        walk(int(threadIdx.x), int(blockDim.x), join, fault, visit);
     }
 
     /* Like [], with or without tables. With SOLE, the expert is -1 unless it has no other run. */
@@ -156,8 +194,6 @@ struct Runs {
     moe_status prepare(const moe_launch *launch, int64_t blocks);
 
   private:
-    DEVICE int expert_of(int group) const { return group <= experts ? group - 1 : -1; }
-
     /* The warp walks the offsets, and at most one lane finds any rows. */
     template <class Visit>
     DEVICE Run search(uint32_t *fault, Visit visit) const {

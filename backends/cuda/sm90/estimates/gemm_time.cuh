@@ -6,73 +6,112 @@
 #include "../gemm_setup.cuh"
 #include "workload.cuh"
 
-struct GemmTime {
-    const void *device;
-    const Workload &work;
-    const Product &product; /* as it is cut */
-    const moe_tensor &out;  /* with contiguous rows */
-    double matrices;        /* of C, each an expert's or a run's */
-    double depth;           /* of a tile, on average */
-    double copied;          /* elements */
-    double added = 0;       /* matrices, if there are runs */
-    double loading = 0;     /* more for each step, by the way that A comes */
+class GemmTime {
+    const GemmShape &shape;
+    const Workload &work = shape.work;
+    const double clusters;
+    const bool uneven = work.gradient && work.experts > 1;
+    const double busiest = uneven ? work.busiest() : double(shape.depth());
+    const double hottest = uneven ? work.hottest() : busiest;
+    const double m_width = double(work.gradient ? shape.m_width : work.rows);
+    const double m_tiles = work.gradient ? double(shape.m_tiles()) : work.runs(TILE_M);
+    const double height = m_width / m_tiles;
+    const bool shifted = is_shifted(shape.a, shape.index);
+    const double streaming = is_apart() ? work.streaming(0.5) : work.streaming();
 
-    void add_a(const moe_tensor &a, const moe_tensor &index, bool in_place) {
-        constexpr double SHIFT = 0.31, GATHER = 0.034;
-        loading = in_place && is_shifted(a, index) ? SHIFT : moe_present(&index) ? GATHER : 0;
-        copied += in_place ? 0 : double(moe_elements(&a));
+    /* Of C, each an expert's or a run's. */
+    double matrices(const GemmCut &cut) const {
+        return double(cut.length < busiest ? shape.runs_of_k(cut).likely()
+                      : work.gradient      ? work.experts
+                                           : 1);
     }
 
-    /* Given the depth of the longest tile. */
-    double microseconds(double longest) const {
-        constexpr double LAUNCH = 4.1, SCHEDULE = 2.9, SPLIT_SECTOR = 3e-5;
-        constexpr double START = 0.94, STEP = 0.17, STEP_BOX = 0.096; /* of a tile */
-        constexpr double SHORT_TILE = 0.53; /* its share of a tall one's work */
-        constexpr double APART = 5.9e-6, PARTIALS = 2.0;
-        const double m_width = double(work.gradient ? product.m_width : work.rows);
-        const double m_tiles = work.gradient ? product.m_tiles : work.runs(TILE_M);
-        const double height = m_width / m_tiles;
+    /* A tile that one block can hold goes with its neighbour. */
+    double rounds(const GemmCut &cut, double matrices) const {
         const bool solo = height <= (work.gradient ? 1 : TEAMS) * BOX;
-        const double tiles =
-            m_tiles * matrices * (solo ? ceil_div(product.n_tiles, 2) : product.n_tiles);
-        const double boxes = (height > TEAMS * BOX ? 1 : SHORT_TILE) *
-                             (ceil_div(product.n_width, BOX) << product.paired) / product.n_tiles;
+        return ceil(m_tiles * matrices * (solo ? ceil_div(cut.n_tiles, 2) : cut.n_tiles) /
+                    clusters);
+    }
 
-        const double result = boxes * finishing();
-        const auto multiplying = [&](double length) {
-            return START + ceil(length / BOX) * (STEP + loading + STEP_BOX * boxes);
-        };
-        const double rounds = ceil(tiles / clusters_of(device));
-        const double busy = most(rounds * hypot(multiplying(depth), result), multiplying(longest));
-        const double streaming = is_apart() ? work.streaming(0.5) : work.streaming();
-        const double partials = PARTIALS * added * m_width * product.n_width;
-        return LAUNCH + (moe_present(&work.offsets) ? SCHEDULE : 0) + Workload::copying(copied) +
-               hypot(busy, streaming + SPLIT_SECTOR * split_sectors()) + result +
-               (product.runs > 1 ? Workload::adding(partials) : 0) + work.adding_dscale() +
+    /* A tile's way up to its epilogue. */
+    double multiplying(const GemmCut &cut, double boxes, double depth) const {
+        constexpr double START = 0.98, STEP = 0.16, STEP_BOX = 0.077, SHIFT = 0.38, GATHER = 0.023;
+        const double loading = shifted && !cut.copies_a    ? SHIFT
+                               : moe_present(&shape.index) ? GATHER
+                                                           : 0;
+        return START + ceil(depth / BOX) * (STEP + loading + STEP_BOX * boxes);
+    }
+
+    /* All the bytes on their way from L2, and those to and from memory. They overlap in part. */
+    double squared_moving(const GemmCut &cut) const {
+        constexpr double CACHED_BOX = 7e-4, SPLIT_SECTOR = 2.3e-5;
+        const double cache = CACHED_BOX * m_tiles * double(ceil_div(shape.depth(), BOX)) *
+                             (cut.n_tiles * height / BOX + shape.boxes());
+        const double memory = streaming + SPLIT_SECTOR * split_sectors(cut);
+        return cache * cache + memory * memory;
+    }
+
+    /* The launches before the GEMM's first tile, and those that always follow. */
+    double beside(const GemmCut &cut) const {
+        constexpr double LAUNCH = 3.8, SCHEDULE = 2.7, WALK = 1.2, APART = 5.6e-6;
+        const int64_t copied = shape.copied_b + (cut.copies_a ? moe_elements(&shape.a) : 0);
+        const double finding = cut.scheduled ? SCHEDULE : moe_present(&work.offsets) ? WALK : 0;
+        return LAUNCH + finding + Workload::copying(double(copied)) + work.adding_dscale() +
                (is_apart() ? APART * work.sums() : 0);
     }
 
-  private:
     /* Whether the activation's gradient is left to a kernel of its own. */
     bool is_apart() const { return work.finish == DIFFERENTIATES && !work.results.aligned; }
 
     /* A box's way out. */
-    double finishing() const {
-        constexpr double FINISH[FINISHES] = {0.3, 0.32, 0.56, 2.8};
-        constexpr double UNALIGNED = 1.5, IN_F32 = 1.1, IN_ODD_F32 = 1.9;
-        if (product.runs > 1 || out.dtype == MOE_F32)
-            return product.runs > 1 || out.shape[out.rank - 1] % QUAD == 0 ? IN_F32 : IN_ODD_F32;
-        return is_apart() ? FINISH[STORES] : FINISH[work.finish] * (chunked(out) ? 1 : UNALIGNED);
+    double finishing(bool in_runs) const {
+        constexpr double FINISH[FINISHES] = {0.39, 0.37, 0.56, 2.5};
+        constexpr double UNALIGNED = 1.2, IN_F32 = 1.1, IN_ODD_F32 = 1.6;
+        const moe_tensor &c = shape.c;
+        if (in_runs || c.dtype == MOE_F32)
+            return in_runs || c.shape[c.rank - 1] % QUAD == 0 ? IN_F32 : IN_ODD_F32;
+        return is_apart() ? FINISH[STORES] : FINISH[work.finish] * (chunked(c) ? 1 : UNALIGNED);
     }
 
     /* Sectors of the results that are written in two parts, and so read from memory. */
-    double split_sectors() const {
-        if (product.runs > 1 || in_sectors(out))
+    double split_sectors(const GemmCut &cut) const {
+        if (shape.has_runs(cut) || in_sectors(shape.c))
             return 0;
-        const double width = double(out.shape[out.rank - 1]);
+        const double width = double(shape.c.shape[shape.c.rank - 1]);
         const double lines =
             work.results.elements / width * (work.finish == ACTIVATES_WITH_H ? 3 : 1);
-        return lines * (product.transpose ? ceil(width / BOX) : product.n_tiles);
+        return lines * (shape.transpose ? ceil(width / BOX) : cut.n_tiles);
+    }
+
+  public:
+    GemmTime(const GemmShape &shape, int64_t clusters) : shape(shape), clusters(double(clusters)) {}
+
+    /* Of any expert, under a skewed routing. */
+    double deepest() const { return hottest; }
+
+    double tiles(const GemmCut &cut) const { return m_tiles * matrices(cut) * cut.n_tiles; }
+
+    /* With an allowance for a skewed routing. */
+    double microseconds(const GemmCut &cut) const {
+        constexpr double SHORT_TILE = 0.63; /* its share of a tall one's work */
+        const double share = height > TEAMS * BOX ? 1 : SHORT_TILE, count = matrices(cut);
+        const double boxes = share * shape.boxes() / cut.n_tiles;
+        const double widest =
+            share * (ceil_div(shape.boxes() >> shape.paired, cut.n_tiles) << shape.paired);
+        const double finish = finishing(shape.has_runs(cut)), moving = squared_moving(cut);
+        const double all =
+            rounds(cut, count) *
+            hypot(multiplying(cut, boxes, double(shape.depth()) / count), boxes * finish);
+        const auto given = [&](double longest_expert) {
+            const double busy =
+                most(all, multiplying(cut, widest, least(longest_expert, cut.length)));
+            const double added = uneven ? work.partials(cut.length, longest_expert) : count;
+            return sqrt(busy * busy + moving) +
+                   (shape.has_runs(cut) ? Workload::adding(added * m_width * double(shape.n_width))
+                                        : 0);
+        };
+        const double even = given(busiest), skewed = uneven ? given(hottest) : even;
+        return beside(cut) + even + Workload::SKEWED * (skewed - even) + widest * finish;
     }
 };
 

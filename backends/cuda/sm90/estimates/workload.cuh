@@ -73,7 +73,7 @@ struct Workload {
         return double(rows) * (1 - POWER) / (pow(double(experts), 1 - POWER) - POWER);
     }
 
-    static constexpr double SKEWED = 0.25; /* the chance of that */
+    static constexpr double SKEWED = 0.5; /* the chance of that */
 
     /* The matrices that are added if experts are cut to this length, given the rows of the busiest.
      * An expert that is no longer has none, but is looked at. */
