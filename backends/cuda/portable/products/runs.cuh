@@ -64,13 +64,11 @@ DEVICE Scan<int> join_threads(int value, Join join) {
     if (lane_id() == 0)
         totals[warp_id()] = lanes.total;
     __syncthreads();
-    Scan<int> all = {lanes.before, 0};
-#pragma unroll 8
-    for (int warp = 0; warp < int(blockDim.x / WARP); warp++) {
-        all.before = join(all.before, warp < warp_id() ? totals[warp] : 0);
-        all.total = join(all.total, totals[warp]);
-    }
-    return all;
+    /* The lanes past the last warp repeat it, which leaves ascending values so. */
+    const int warps = int(blockDim.x / WARP);
+    const Scan<int> all = join_lanes(totals[least(lane_id(), warps - 1)], join);
+    return {join(shuffle(all.before, warp_id()), lanes.before),
+            join(shuffle(all.before, warps - 1), totals[warps - 1])};
 }
 
 /* The rows form experts + 2 groups: those before the first expert, each expert's, and the rest. */

@@ -12,11 +12,16 @@ class GemmCuts {
     const int64_t clusters;
     const GemmTime time;
 
-    /* If every cluster gets at most one tile, it can find that among a few offsets by itself. */
+    /* If every cluster gets at most one tile, it can find that among a few offsets by itself. An
+     * expert's cuts must fit under any routing, as a second one would follow a whole first. */
     bool needs_schedule(const GemmCut &cut) const {
         constexpr int MOST_TURNS = 3; /* of Runs::walk */
-        return moe_present(&work.offsets) &&
-               (work.experts + 2 > MOST_TURNS * WARP || time.tiles(cut) > double(clusters));
+        if (!moe_present(&work.offsets))
+            return false;
+        const double tiles =
+            shape.has_runs(cut) ? double(shape.runs_of_k(cut).limit * shape.m_tiles() * cut.n_tiles)
+                                : time.tiles(cut);
+        return work.experts + 2 > MOST_TURNS * WARP || tiles > double(clusters);
     }
 
     void compare(GemmCut cut) {
