@@ -16,18 +16,20 @@ DEVICE T *aligned_shared() {
     return reinterpret_cast<T *>(aligned_shared_bytes);
 }
 
-/* Starts a copy of 16 bytes, or writes zeros and reads nothing, or if not `wanted` does neither. */
+/* Starts a copy of 16 bytes, or writes zeros and reads nothing, or if not `wanted` does neither.
+ * L2 fetches the aligned FETCHED bytes around them. More than 128 slows the copies that hit it. */
+template <int FETCHED = 128>
 DEVICE void copy_16(uint32_t to, const void *from, uint32_t zeros, bool wanted = true) {
     asm volatile("{\n\t.reg .pred p, q;\n\tsetp.ne.u32 p, %2, 0;\n\tsetp.ne.u32 q, %3, 0;\n\t"
-                 "@q cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p;\n\t}" ::"r"(to),
-                 "l"(from), "r"(zeros), "r"(uint32_t(wanted))
+                 "@q cp.async.cg.shared.global.L2::%4B [%0], [%1], 16, p;\n\t}" ::"r"(to),
+                 "l"(from), "r"(zeros), "r"(uint32_t(wanted)), "n"(FETCHED)
                  : "memory");
 }
 
 /* Likewise, but reads only the first `bytes`, and writes zeros for the rest. */
 DEVICE void copy_part_of_16(uint32_t to, const void *from, int bytes, bool wanted) {
     asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %3, 0;\n\t"
-                 "@p cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;\n\t}" ::"r"(to),
+                 "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;\n\t}" ::"r"(to),
                  "l"(from), "r"(bytes), "r"(uint32_t(wanted))
                  : "memory");
 }

@@ -157,7 +157,7 @@ struct RowGather {
             from[i] = below(top, source);
             absent |= uint32_t(source < 0) << i;
         }
-        /* Within a run, the step is an offset in the instruction. */
+        /* Within a run, the step is an offset in the instruction. L2 fetches two at a time. */
         constexpr int RUN = 4;
 #pragma unroll 1
         for (int step = 0; step < steps; step += RUN) {
@@ -168,8 +168,9 @@ struct RowGather {
                         (step + ahead) * BOX + chunk() * CHUNK < product.k_width ? absent : ~0u;
 #pragma unroll
                     for (int i = 0; i < 2 * WARP_COPIES; i++)
-                        copy_16(boxes + warp * BOX_BYTES + place(i),
-                                from[i] + ahead * BOX_ROW_BYTES, zeros & 1u << i);
+                        copy_16<2 * BOX_ROW_BYTES>(boxes + warp * BOX_BYTES + place(i),
+                                                   from[i] + ahead * BOX_ROW_BYTES,
+                                                   zeros & 1u << i);
                 });
 #pragma unroll
             for (const char *&row : from)

@@ -23,6 +23,7 @@ static __global__ void schedule_rows(Schedule *schedule, uint32_t *finished, Run
     await_earlier_kernels();
     const uint32_t pass = blockIdx.x, passes = gridDim.x;
     const int counters = finished && pass == 0 ? runs.rows / TILE_M + runs.experts : 0;
+#pragma unroll 1
     for (int i = int(threadIdx.x); i < counters; i += SCHEDULE_THREADS)
         finished[i] = 0;
     const auto tiles_before = [&](Range all, uint32_t number) {
@@ -37,10 +38,12 @@ static __global__ void schedule_rows(Schedule *schedule, uint32_t *finished, Run
         const int first = passes > 1 ? places.take(tiles) : all.begin;
         /* Every band reads the weights again, so one tile more does not start another. */
         const int band_tiles = ceil_div(tiles, most((tiles + BAND_TILES / 2) / BAND_TILES, 1));
+#pragma unroll 1
         for (int tile = 0; tile < tiles; tile += band_tiles) {
             const int length = least(band_tiles, tiles - tile);
             const Range rest = after(rows, (skipped + tile) * TILE_M);
             const int end = rest.begin + least(rest.count, length * TILE_M);
+#pragma unroll 1
             for (int i = 0; i < length; i++)
                 schedule->bands[first + tile + i] = {runs.expert_of(group), rest.begin, end,
                                                      first + tile};
@@ -93,12 +96,13 @@ static __global__ void schedule_gradient(Schedule *schedule, Runs runs, bool by_
     });
     __syncthreads();
     const auto for_each_run = [&](auto visit) {
+#pragma unroll 1
         for (int e = int(threadIdx.x); e < sorted; e += SCHEDULE_THREADS) {
             const Expert expert = experts[e];
             const uint32_t steps = expert.steps();
             const float scale = (SCHEDULE_THREADS - 1) *
                                 fast_reciprocal(float(by_tokens ? expert.runs.count : longest));
-#pragma unroll 4
+#pragma unroll 1
             for (int run = 0; run < expert.runs.count; run++)
                 visit(e, expert, run, steps * BOX,
                       &places[int(float(by_tokens ? run : longest - steps) * scale)]);

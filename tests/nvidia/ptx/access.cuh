@@ -11,6 +11,7 @@ T *aligned_shared() {
     return reinterpret_cast<T *>(dynamic_shared());
 }
 
+template <int = 0>
 inline void copy_16(uint32_t to, const void *from, uint32_t zeros, bool wanted = true) {
     if (wanted)
         nvidia::start_copy(to, from, 16, zeros ? 0 : 16);

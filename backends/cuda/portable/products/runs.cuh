@@ -43,19 +43,7 @@ DEVICE Scan<int> join_lanes(int value, Join join) {
     return {lane_id() > 0 ? before : 0, shuffle(value, WARP - 1)};
 }
 
-/* The join for a maximum of values that ascend, unless there is a fault. */
-struct Latest {
-    DEVICE int operator()(int a, int b) const { return most(a, b); }
-};
-
-DEVICE Scan<int> join_lanes(int value, Latest join) {
-    const int before = shuffle(value, most(lane_id() - 1, 0)), last = shuffle(value, WARP - 1);
-    if (warp_ballot(before > value))
-        return join_lanes<Latest>(value, join);
-    return {lane_id() > 0 ? before : 0, last};
-}
-
-/* As join_lanes, over the block's threads. It is a barrier. */
+/* Likewise over the block's threads. It is a barrier. */
 template <class Join>
 DEVICE Scan<int> join_threads(int value, Join join) {
     __shared__ int totals[WARP];
@@ -64,11 +52,9 @@ DEVICE Scan<int> join_threads(int value, Join join) {
     if (lane_id() == 0)
         totals[warp_id()] = lanes.total;
     __syncthreads();
-    /* The lanes past the last warp repeat it, which leaves ascending values so. */
-    const int warps = int(blockDim.x / WARP);
-    const Scan<int> all = join_lanes(totals[least(lane_id(), warps - 1)], join);
-    return {join(shuffle(all.before, warp_id()), lanes.before),
-            join(shuffle(all.before, warps - 1), totals[warps - 1])};
+    const Scan<int> warps =
+        join_lanes(unsigned(lane_id()) < blockDim.x / WARP ? totals[lane_id()] : 0, join);
+    return {join(shuffle(warps.before, warp_id()), lanes.before), warps.total};
 }
 
 /* The rows form experts + 2 groups: those before the first expert, each expert's, and the rest. */
@@ -115,7 +101,7 @@ struct Runs {
             const int group = first + member, stated = later;
             later = end_of(group + size);
             const int end = most(row, group <= experts ? least(stated, last) : rows);
-            const Scan<int> ends = join_members(end, Latest());
+            const Scan<int> ends = join_members(end, [](int a, int b) { return most(a, b); });
             const int begin = most(row, ends.before), count = most(end - begin, 0);
             const bool has_runs = with_unowned || expert_of(group) >= 0;
             const int own = has_runs ? int(ceil_div(unsigned(count), unsigned(length))) : 0;
