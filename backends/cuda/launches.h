@@ -11,7 +11,7 @@
 extern "C" {
 #endif
 
-enum { MOST_LAUNCHES = 32, MOST_PARAMS = 16, MOST_PARAM_BYTES = 2304 };
+enum { MOST_LAUNCHES = 32, MOST_PARAMS = 16, MOST_PARAM_BYTES = 2048 };
 
 /* A launch with its own copy of the kernel's parameters. */
 typedef struct cuda_launch {

@@ -62,6 +62,16 @@ struct GemmShape {
         return runs_of(work.gradient ? work.offsets : moe_tensor{}, depth(), cut.length, false);
     }
 
+    /* Under any routing that gives every row an expert. */
+    int64_t most_tiles(const GemmCut &cut) const {
+        const int64_t cuts = has_runs(cut)   ? runs_of_k(cut).limit
+                             : work.gradient ? work.experts
+                                             : 1;
+        const int64_t along_m =
+            work.gradient ? m_tiles() : runs_of(work.offsets, work.rows, TILE_M, false).limit;
+        return cuts * along_m * cut.n_tiles;
+    }
+
     /* All but its operands and results. */
     Product product(const GemmCut &cut) const {
         const int units = boxes() >> paired;

@@ -111,8 +111,8 @@ struct Product {
     bool paired;                 /* B's boxes come by turns from the gate half and the up half */
 
     bool eager;     /* tiles are claimed in advance */
-    int passes;     /* over the experts, each on some of the gathered rows or columns */
     bool by_tokens; /* a gradient's runs are in the order of their tokens, not of their sizes */
+    int passes;     /* over the experts, each on some of the gathered rows or columns */
     int runs, run_steps; /* k may be cut into runs that each give their own C */
 
     /* An A that is gathered, or shifted, or both. */

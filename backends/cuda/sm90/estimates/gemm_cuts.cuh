@@ -12,16 +12,11 @@ class GemmCuts {
     const int64_t clusters;
     const GemmTime time;
 
-    /* If every cluster gets at most one tile, it can find that among a few offsets by itself. An
-     * expert's cuts must fit under any routing, as a second one would follow a whole first. */
+    /* If no routing gives a cluster two tiles, each can find its own among a few offsets. */
     bool needs_schedule(const GemmCut &cut) const {
         constexpr int MOST_TURNS = 3; /* of Runs::walk */
-        if (!moe_present(&work.offsets))
-            return false;
-        const double tiles =
-            shape.has_runs(cut) ? double(shape.runs_of_k(cut).limit * shape.m_tiles() * cut.n_tiles)
-                                : time.tiles(cut);
-        return work.experts + 2 > MOST_TURNS * WARP || tiles > double(clusters);
+        return moe_present(&work.offsets) &&
+               (work.experts + 2 > MOST_TURNS * WARP || shape.most_tiles(cut) > clusters);
     }
 
     void compare(GemmCut cut) {
@@ -72,17 +67,19 @@ class GemmCuts {
             return time.tiles({n_tiles}) <= double(MOST_ROUNDS * clusters);
         };
         const int wide = ceil_div(shape.boxes(), TILE_BOXES);
-        const int narrow = ceil_div(shape.boxes(), TILE_BOXES / 2);
         consider(wide);
         if (!are_few(wide))
             return;
         /* The last count cuts only experts that are well above the mean. */
         consider_runs(wide,
                       {filling(1, wide), filling(2, wide), filling(4, wide), work.experts * 2 / 5});
+        const int narrow = ceil_div(shape.boxes(), 2);
         if (narrow > wide && are_few(narrow)) {
             consider(narrow);
             consider_runs(narrow, {filling(1, narrow)});
         }
+        if (!shape.paired && shape.boxes() > narrow && are_few(shape.boxes()))
+            consider(shape.boxes());
     }
 };
 

@@ -35,7 +35,7 @@ class GemmTime {
 
     /* A tile's way up to its epilogue. */
     double multiplying(const GemmCut &cut, double boxes, double depth) const {
-        constexpr double START = 0.98, STEP = 0.16, STEP_BOX = 0.077, SHIFT = 0.38, GATHER = 0.023;
+        constexpr double START = 0.86, STEP = 0.14, STEP_BOX = 0.09, SHIFT = 0.38, GATHER = 0.04;
         const double loading = shifted && !cut.copies_a    ? SHIFT
                                : moe_present(&shape.index) ? GATHER
                                                            : 0;
@@ -44,7 +44,7 @@ class GemmTime {
 
     /* All the bytes on their way from L2, and those to and from memory. They overlap in part. */
     double squared_moving(const GemmCut &cut) const {
-        constexpr double CACHED_BOX = 7e-4, SPLIT_SECTOR = 2.3e-5;
+        constexpr double CACHED_BOX = 5.1e-4, SPLIT_SECTOR = 2.3e-5;
         const double cache = CACHED_BOX * m_tiles * double(ceil_div(shape.depth(), BOX)) *
                              (cut.n_tiles * height / BOX + shape.boxes());
         const double memory = streaming + SPLIT_SECTOR * split_sectors(cut);
@@ -53,7 +53,7 @@ class GemmTime {
 
     /* The launches before the GEMM's first tile, and those that always follow. */
     double beside(const GemmCut &cut) const {
-        constexpr double LAUNCH = 3.8, SCHEDULE = 2.7, WALK = 1.2, APART = 5.6e-6;
+        constexpr double LAUNCH = 4.9, SCHEDULE = 2.2, WALK = 0.27, APART = 5.6e-6;
         const int64_t copied = shape.copied_b + (cut.copies_a ? moe_elements(&shape.a) : 0);
         const double finding = cut.scheduled ? SCHEDULE : moe_present(&work.offsets) ? WALK : 0;
         return LAUNCH + finding + Workload::copying(double(copied)) + work.adding_dscale() +
@@ -65,12 +65,12 @@ class GemmTime {
 
     /* A box's way out. */
     double finishing(bool in_runs) const {
-        constexpr double FINISH[FINISHES] = {0.39, 0.37, 0.56, 2.5};
-        constexpr double UNALIGNED = 1.2, IN_F32 = 1.1, IN_ODD_F32 = 1.6;
+        constexpr double FINISH[FINISHES] = {0.44, 0.42, 0.59, 2.4};
+        constexpr double IN_F32 = 0.77, IN_ODD_F32 = 1.5;
         const moe_tensor &c = shape.c;
         if (in_runs || c.dtype == MOE_F32)
             return in_runs || c.shape[c.rank - 1] % QUAD == 0 ? IN_F32 : IN_ODD_F32;
-        return is_apart() ? FINISH[STORES] : FINISH[work.finish] * (chunked(c) ? 1 : UNALIGNED);
+        return FINISH[is_apart() ? STORES : work.finish];
     }
 
     /* Sectors of the results that are written in two parts, and so read from memory. */
@@ -93,7 +93,7 @@ class GemmTime {
 
     /* With an allowance for a skewed routing. */
     double microseconds(const GemmCut &cut) const {
-        constexpr double SHORT_TILE = 0.63; /* its share of a tall one's work */
+        constexpr double SHORT_TILE = 0.69; /* its share of a tall one's work */
         const double share = height > TEAMS * BOX ? 1 : SHORT_TILE, count = matrices(cut);
         const double boxes = share * shape.boxes() / cut.n_tiles;
         const double widest =
