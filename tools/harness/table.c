@@ -233,7 +233,7 @@ const family large_families[] = {
     /* More tickets than blocks, in tiles whose width is no multiple of 8. */
     {6, "layer" FUSED_DECODE " {T=1 H=264 I=1440 E=6 K=4|T=2 H=2880 I=136 E=4 K=2}"},
     {4, "layer" FUSED_DECODE " H={8|1032} I=8 {T=16 E=2048|T=2 E=1025} K=4 L=300"},
-    /* Dense products whose long k is cut into runs. At 3080 the last of eight is empty. */
+    /* Dense products whose long k is cut into runs, of which the last may be short. */
     {12, "matmul -offsets -index wide=1" HALVES LAYOUTS " {|+bias} T={1|130|300} H={776|3080}"
          " I={8|62|136}" ALIGNED_LAYOUT},
     {12, "matmul_wgrad -offsets" HALVES LAYOUTS SUMS " {+x_index|-x_index|-x_index +g_index}"
@@ -314,6 +314,10 @@ const family large_families[] = {
     /* Gradients whose experts are cut only where they are longer than the mean. */
     {6, "matmul_wgrad" FLOATS " {T=16000 E=400 K=8|T=9000 E=140 K=2} H=88 I=32" SUMS
         " {|routing=skewed|routing=hot}"},
+    /* Cuts of tokens that outgrow L2, which go in their order; and cuts that need no schedule. */
+    {3, "matmul_wgrad +x_index T=50000 H=256 I=8 K=2 {E=6|E=40 routing=skewed|E=6 bad=order}"},
+    {8, "matmul_wgrad {+|-}x_index" LAYOUTS SUMS " H={72|264} I=40 K=1 counts={1500,0,300|70,2100}"
+        " {||lead=2 T=2400|bad=order}"},
     /* Tokens of several turns, and candidates beyond the room for them. */
     {12, "route" FLOATS " T=5 {E=1028 K=8|E=2305 K=33|E=4096 K=64|E=72 K=40|E=200 K=65|E=2048 K=256}" SCORES
          " {|+bias|values=ties|values=wild|replay=1 unrouted=20}"},

@@ -32,12 +32,20 @@ DEVICE float warp_largest(float value, int lanes = WARP) {
     return value;
 }
 
-/* The sum over this lane and the earlier ones of its run. */
-template <class T>
-DEVICE T warp_scan(T value, int lanes = WARP) {
+struct Add {
+    template <class T>
+    DEVICE T operator()(T a, T b) const {
+        return a + b;
+    }
+};
+
+/* The sum over this lane and the earlier ones of its run, or another join that zero leaves alone.
+ */
+template <class T, class Join = Add>
+DEVICE T warp_scan(T value, int lanes = WARP, Join join = {}) {
     for (int step = 1; step < lanes; step *= 2) {
         const T earlier = shuffle(value, (lane_id() - step) & (WARP - 1));
-        value += (lane_id() & (lanes - 1)) >= step ? earlier : 0;
+        value = join(value, (lane_id() & (lanes - 1)) >= step ? earlier : T(0));
     }
     return value;
 }

@@ -31,14 +31,10 @@ DEVICE Run as_lane_has(Run run, int lane) {
             {shuffle(run.rows.begin, lane), shuffle(run.rows.count, lane)}};
 }
 
-/* `join` over the values of the earlier lanes, and over those of all. Zero changes nothing. */
+/* `join` over the values of the earlier lanes, and over those of all. */
 template <class Join>
 DEVICE Scan<int> join_lanes(int value, Join join) {
-#pragma unroll
-    for (int step = 1; step < WARP; step *= 2) {
-        const int earlier = shuffle(value, (lane_id() - step) & (WARP - 1));
-        value = lane_id() >= step ? join(value, earlier) : value;
-    }
+    value = warp_scan(value, WARP, join);
     const int before = shuffle(value, (lane_id() - 1) & (WARP - 1));
     return {lane_id() > 0 ? before : 0, shuffle(value, WARP - 1)};
 }
@@ -105,7 +101,7 @@ struct Runs {
             const int begin = most(row, ends.before), count = most(end - begin, 0);
             const bool has_runs = with_unowned || expert_of(group) >= 0;
             const int own = has_runs ? int(ceil_div(unsigned(count), unsigned(length))) : 0;
-            const Scan<int> runs = join_members(own, [](int a, int b) { return a + b; });
+            const Scan<int> runs = join_members(own, Add());
             if (begin + count != stated)
                 raise_fault(fault);
             visit(group, Range{begin, count}, Range{run + runs.before, own});
