@@ -394,6 +394,26 @@ START_TEST(the_workspace_is_the_same_at_any_multiple_of_16_bytes) {
 }
 END_TEST
 
+/* Of a gradient whose index picks one row of x in 16. */
+static moe_status query_padded(int64_t rows, int64_t outs, int64_t ins) {
+    const moe_mem none = {0};
+    const moe_matmul_wgrad_args args = {
+        OP(MATMUL_WGRAD), .g = moe_matrix(none, MOE_BF16, rows, outs),
+        .x = moe_matrix(none, MOE_BF16, 16 * rows, ins), .x_index = moe_vector(none, MOE_I32, rows),
+        .dw = moe_matrices(none, MOE_BF16, 1, outs, ins)};
+    moe_choice choice;
+    return moe_query(device, &args.op, &(moe_exec){.kernel = "sm90.padded"}, &choice);
+}
+
+START_TEST(the_padded_gemm_takes_every_gradient_or_none) {
+    const moe_status usual = query_padded(64, 64, 64);
+    for (int64_t rows = 100; rows < 100000; rows += rows / 2)
+        for (int64_t outs = 33; outs < 9000; outs += outs / 2)
+            for (int64_t ins = 33; ins < 9000; ins += ins / 2)
+                ck_assert_int_eq(query_padded(rows, outs, ins), usual);
+}
+END_TEST
+
 Suite *products_suite(void) {
     Suite *suite = suite_create("products");
     add_loop(suite, matmul_takes_any_shape_and_group_size, COUNT(problems) * DRAWS);
@@ -408,7 +428,8 @@ Suite *products_suite(void) {
     add_test(suite, f32_sums_round_to_nearest);
     add_loop(suite, long_16_bit_sums_round_once, 2);
     add_loop(suite, rows_and_experts_may_be_one_expanded, 2 * COUNT(forms));
-    add_test(suite, the_workspace_is_the_same_at_any_multiple_of_16_bytes);
+    add_tagged_test(suite, the_workspace_is_the_same_at_any_multiple_of_16_bytes, 1, "queries");
+    add_tagged_test(suite, the_padded_gemm_takes_every_gradient_or_none, 1, "queries");
     add_tagged_test(suite, a_deep_product_may_have_the_most_experts, 1, "long");
     return suite;
 }

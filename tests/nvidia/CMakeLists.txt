@@ -13,6 +13,9 @@ set_source_files_properties(${hopper} PROPERTIES COMPILE_OPTIONS -Wno-missing-fi
 set_source_files_properties(${models} PROPERTIES COMPILE_OPTIONS -O3)
 
 moe_add_backend_tests(nvidia "huge long opens" LABELS slow)
+add_test(NAME backend.nvidia.h100 COMMAND moe_backend_tests)
+set_tests_properties(backend.nvidia.h100 PROPERTIES ENVIRONMENT
+  "MOE_BACKEND=nvidia:1;CK_INCLUDE_TAGS=queries;MOE_PLUGIN_PATH=$<TARGET_FILE_DIR:moe_backend_nvidia>")
 moe_add_check(nvidia.hopper nvidia:0 --small)
 moe_add_check(nvidia.h100 nvidia:1 SLOW --small)
 moe_add_check(nvidia.l4 nvidia:2 SLOW --small)
@@ -24,7 +27,7 @@ moe_add_check(nvidia.tall nvidia:0 --kernel wgmma "matmul T=120 K=1 E=2 H=131 I=
 moe_add_check(nvidia.long nvidia:0 SLOW --kernel sm90.gemm
   "matmul_act T=6200 H=2048 I=8 K=2 E=4 unrouted=30 lead=2"
   "matmul_wgrad +x_index T=6200 H=2048 I=8 K=2 E=5 routing=skewed"
-  "matmul_wgrad H=8 I=8 K=1 counts=15000,0,3500")
+  "matmul_wgrad H=8 I=8 K=1 counts=15000" "matmul_wgrad +x_index T=50000 H=256 I=8 K=2 E=2")
 # What only many slots reach: a table that is summed apart, several tiles a block, and windows.
 moe_add_check(nvidia.slots nvidia:0 "plan T=20000 K=4 E=300" "plan T=20000 K=4 E=20 align=3"
   "plan_sorted T=5000 K=8 E=700 align=8 unrouted=5" "plan_sorted T=5000 K=8 E=9 bad=order")

@@ -133,6 +133,14 @@ const family small_families[] = {
     {3, "matmul_wgrad" FLOATS " -dw -x -x_index +dbias {|+scale} {|+g_index} I={7|72}" SUMS},
     /* Shallow products that the GEMM's teams activate. */
     {8, "matmul_act" HALVES LAYOUTS " {|-h} {|+bias} H={8|35|72} I={64|67|136} K=1 counts=2,0,140"},
+    /* Where only its left factor is unaligned, the GEMM shifts that. */
+    {12, "{" MATMUL "|" MATMUL_ACT "|" MATMUL_ACT_GRAD "}" HALVES " transposed=1 H={9|67|131}"
+         " I={8|72|136} K=1 counts={2,0,33|130,7} {|values=nan}"},
+    {8, "matmul_wgrad {+|-}x_index" HALVES LAYOUTS SUMS " H={9|67|131} I={8|72} K=1"
+        " counts={2,0,33|130,7} {|values=nan}"},
+    /* Too many experts for its clusters to go through, with and without cuts. */
+    {8, PRODUCT HALVES " H=24 I=16 K=1 T=300 E=100 {|unrouted=30 lead=2|bad=order}"},
+    {2, "matmul_wgrad" SUMS " H=8 I=8 K=1 T=60000 E=100 {routing=hot|routing=skewed bad=order}"},
     /* Sums that blocks share, tables of runs, and f32 operands that are padded. */
     {4, "{act_grad|combine_wgrad} dtype={bf16|f32} T=2 K=1 {H=4099 I=4099|H=4104 I=4104}"},
     {6, WGRAD FLOATS " +dbias H=9 I=5 K=1 {T=4500 -offsets|counts=700,0,300|T=90 E=200}"},
@@ -315,7 +323,7 @@ const family large_families[] = {
     {6, "matmul_wgrad" FLOATS " {T=16000 E=400 K=8|T=9000 E=140 K=2} H=88 I=32" SUMS
         " {|routing=skewed|routing=hot}"},
     /* Cuts of tokens that outgrow L2, which go in their order; and cuts that need no schedule. */
-    {3, "matmul_wgrad +x_index T=50000 H=256 I=8 K=2 {E=6|E=40 routing=skewed|E=6 bad=order}"},
+    {3, "matmul_wgrad +x_index T=50000 H=256 I=8 K=2 {E=40|E=40 routing=skewed|E=60 bad=order}"},
     {8, "matmul_wgrad {+|-}x_index" LAYOUTS SUMS " H={72|264} I=40 K=1 counts={1500,0,300|70,2100}"
         " {||lead=2 T=2400|bad=order}"},
     /* Tokens of several turns, and candidates beyond the room for them. */

@@ -106,9 +106,9 @@ moe_status enqueue_chain(const moe_launch *launch, Chain &chain, const MapMaker 
     int64_t most_tiles = 0;
     for (int link = 0; link < chain.length; link++) {
         Product &product = chain.links[link];
-        product.eager = !chain.schedule || claims_early(product, chain.runs, most_clusters);
+        product.eager = !chain.schedule || claims_early(product, chain.row_runs, most_clusters);
         product.fault = device_of(launch).fault;
-        most_tiles += int64_t(most(chain.runs.limit, chain.runs.experts)) * product.run_tiles();
+        most_tiles += int64_t(chain.most_bands()) * product.run_tiles();
     }
     if (chain.schedule)
         if (const moe_status status = enqueue_schedule(launch, chain))

@@ -73,8 +73,12 @@ inline int64_t schedule_bytes(bool grouped, int64_t bands) {
     return grouped ? int64_t(sizeof(Schedule) + bands * sizeof(Band)) : 0;
 }
 
-/* What enqueue_into needs if k is cut, for a C of this size. */
-inline int64_t cut_scratch_bytes(const Runs &runs, int64_t rows, int64_t columns) {
+/* What enqueue_into needs, given the bands of a schedule if k is not cut. */
+inline int64_t scratch_bytes_of(const GemmShape &shape, const GemmCut &cut, int64_t bands) {
+    if (!shape.has_runs(cut))
+        return schedule_bytes(moe_present(&shape.work.offsets), bands);
+    const Runs runs = shape.runs_of_k(cut);
+    const int64_t rows = shape.c.shape[shape.c.rank - 2], columns = shape.c.shape[shape.c.rank - 1];
     return schedule_bytes(runs.grouped, runs.limit) + runs.table_bytes() +
            runs.limit * rows * in_quads(columns) * int64_t(sizeof(float));
 }
@@ -122,7 +126,7 @@ inline moe_status enqueue_into(const moe_launch *launch, Chain &chain, MapMaker 
     partials.offset += uint64_t(schedule_bytes(runs.grouped, runs.limit));
     if (chain.schedule) {
         runs.place_tables(partials);
-        chain.runs = runs;
+        chain.row_runs = runs;
     }
     partials.offset += uint64_t(runs.table_bytes());
     set_c(product, maps, moe_matrices(partials, MOE_F32, product.runs, rows, in_quads(columns)),

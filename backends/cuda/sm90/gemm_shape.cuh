@@ -16,12 +16,10 @@ struct GemmCut {
     static constexpr int UNCUT = INT32_MAX;
 
     int n_tiles = 1;
-    int length = UNCUT;     /* of a run of k, in whole boxes */
-    bool copies_a = false;  /* to align it, which the caller is left to do */
-    bool scheduled = false; /* by a kernel of its own */
-    double microseconds = INFINITY;
-
-    bool is_possible() const { return microseconds < INFINITY; }
+    int length = UNCUT;             /* of a run of k, in whole boxes */
+    bool copies_a = false;          /* to align it, which the caller is left to do */
+    bool scheduled = false;         /* by a kernel of its own */
+    double microseconds = INFINITY; /* for a product that the GEMM cannot do */
 };
 
 struct GemmShape {
@@ -53,6 +51,10 @@ struct GemmShape {
         return a.shape[0] > 0 && a.stride[0] * ELEMENT_BYTES <= UINT32_MAX &&
                (!is_shifted(a, index) ||
                 least(a.shape[1], a.stride[0]) >= CHUNK); /* see ShiftedLoads::last_chunk */
+    }
+
+    bool is_taken_as_it_lies(const GemmCut &cut) const {
+        return cut.microseconds < INFINITY && !cut.copies_a && copied_b == 0;
     }
 
     bool has_runs(const GemmCut &cut) const { return cut.length < depth(); }

@@ -102,8 +102,8 @@ moe_status run_matmul_act_grad(const moe_launch *launch, const moe_op *op) {
     const moe_status status = enqueue_chain(launch, chain, maps, args.g.dtype);
     if (status != MOE_OK || !parts)
         return status;
-    return enqueue(launch, add_parts, unsigned(ceil_div(chain.runs.rows, THREADS)), THREADS, 0,
-                   data_of<float>(args.dscale), parts, product.n_tiles, chain.runs);
+    return enqueue(launch, add_parts, unsigned(ceil_div(chain.row_runs.rows, THREADS)), THREADS, 0,
+                   data_of<float>(args.dscale), parts, product.n_tiles, chain.row_runs);
 }
 
 } // namespace

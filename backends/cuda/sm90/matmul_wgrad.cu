@@ -8,13 +8,9 @@ int64_t accepts(void *device, const moe_op *op) {
     if (!moe_present(&args.dw) || moe_present(&args.dbias))
         return MOE_DECLINE;
     const WeightGradient gradient(device, args);
-    const GemmShape &shape = gradient.shape;
-    const GemmCut &cut = gradient.cut;
-    if (!cut.is_possible() || cut.copies_a || shape.copied_b > 0)
-        return MOE_DECLINE;
-    return shape.has_runs(cut)
-               ? cut_scratch_bytes(shape.runs_of_k(cut), shape.c.shape[1], shape.c.shape[2])
-               : schedule_bytes(moe_present(&args.offsets), shape.work.experts);
+    return gradient.shape.is_taken_as_it_lies(gradient.cut)
+               ? scratch_bytes_of(gradient.shape, gradient.cut, args.dw.shape[0])
+               : MOE_DECLINE;
 }
 
 moe_status run(const moe_launch *launch, const moe_op *op) {
@@ -22,7 +18,7 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
     const WeightGradient gradient(launch->device, args);
     MapMaker maps(launch);
     Chain chain = {{gradient.describe(maps)}, 1};
-    chain.runs = gradient.shape.runs_of_k(gradient.cut);
+    chain.row_runs = gradient.shape.runs_of_k(gradient.cut);
     chain.schedule = schedule_in(launch, gradient.cut.scheduled);
     if (launch->rider) {
         const auto &combine = args_of<moe_combine_args>(launch->rider);
@@ -30,7 +26,7 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
         chain.rider_tokens = int(combine.out.shape[0]);
     }
     return enqueue_into(launch, chain, maps, gradient.shape.c, args.accumulate, args.g.dtype,
-                        chain.runs);
+                        chain.row_runs);
 }
 
 } // namespace

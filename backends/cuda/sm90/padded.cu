@@ -6,10 +6,14 @@
 
 namespace {
 
-template <class Args>
-void pad_rows(const Args &args, moe_tensor &x, Padding &padding) {
-    if (RowFactors::of(padding.device, args).cut.copies_a)
-        padding.widen(x);
+/* Calls pad_others(), and copies A if the GEMM would before or after that. Before, its estimate
+ * knows that the copies share a launch; after, it decides whether the GEMM takes the call. */
+template <class CopiesA, class PadOthers>
+void pad_with(moe_tensor &a, Padding &padding, CopiesA copies_a, PadOthers pad_others) {
+    const bool copies = copies_a();
+    pad_others();
+    if (copies || copies_a())
+        padding.widen(a);
 }
 
 void pad_weight(moe_tensor &w, Padding &padding) {
@@ -19,28 +23,31 @@ void pad_weight(moe_tensor &w, Padding &padding) {
 
 template <class Args>
 void pad_forward(Args &args, Padding &padding) {
-    const bool paired = is_paired(args);
-    pad_rows(args, args.x, padding);
-    halves_aligned(args.w, paired) ? pad_weight(args.w, padding) : padding.widen_halves(args.w);
-    if (!in_pairs(args.bias, paired))
-        paired ? padding.widen_halves(args.bias) : padding.widen(args.bias);
+    const auto copies_x = [&] { return RowFactors::of(padding.device, args).cut.copies_a; };
+    pad_with(args.x, padding, copies_x, [&] {
+        const bool paired = is_paired(args);
+        halves_aligned(args.w, paired) ? pad_weight(args.w, padding) : padding.widen_halves(args.w);
+        if (!in_pairs(args.bias, paired))
+            paired ? padding.widen_halves(args.bias) : padding.widen(args.bias);
+    });
 }
 
 void pad_backward(moe_matmul_act_grad_args &args, Padding &padding) {
-    pad_rows(args, args.g, padding);
-    pad_weight(args.w, padding);
+    const auto copies_g = [&] { return RowFactors::of(padding.device, args).cut.copies_a; };
+    pad_with(args.g, padding, copies_g, [&] { pad_weight(args.w, padding); });
 }
 
 void pad_factors(moe_matmul_wgrad_args &args, Padding &padding) {
     if (!moe_present(&args.dw))
         return;
-    const WeightGradient gradient(padding.device, args);
-    const bool g_is_a = &gradient.a == &args.g;
+    const GradientFactors factors = GradientFactors::of(args);
+    const bool g_is_a = &factors.a == &args.g;
     moe_tensor &b = g_is_a ? args.x : args.g, &b_index = g_is_a ? args.x_index : args.g_index;
-    if (gradient.shape.copied_b > 0)
-        moe_present(&b_index) ? padding.gather(b, b_index, args.offsets) : padding.align(b);
-    if (gradient.cut.copies_a)
-        padding.widen(g_is_a ? args.g : args.x);
+    const auto copies_a = [&] { return WeightGradient(padding.device, args).cut.copies_a; };
+    pad_with(g_is_a ? args.g : args.x, padding, copies_a, [&] {
+        if (factors.copied_elements() > 0)
+            moe_present(&b_index) ? padding.gather(b, b_index, args.offsets) : padding.align(b);
+    });
 }
 
 template <const moe_kernel &GEMM, class Arguments>

@@ -74,7 +74,7 @@ struct Tile {
     int begin, end; /* rows: along m in a row product, along k in a weight gradient */
     uint16_t m, n;  /* which tile; in a row product m counts runs of k instead */
 
-    /* These follow from the above. One thread works them out, as the others have no time to. */
+    /* These follow from the above. The poster works them out, as the others have no time to. */
     int steps;
     uint8_t boxes;
     bool solo;
@@ -142,7 +142,7 @@ struct Product {
         return tile_boxes + (n < wider_tiles ? 1 + paired : 0);
     }
 
-    /* For each of Chain::runs. */
+    /* For each entry of the schedule, or of what stands for it. */
     __host__ __device__ int run_tiles() const {
         return n_tiles * (weight_gradient ? m_tiles : runs);
     }
@@ -177,7 +177,7 @@ struct Chain {
     Product links[2];
     int length;
     Ring a_ring, b_ring;
-    Runs runs;          /* of the rows: a gradient's cuts, or else the tiles along m */
+    Runs row_runs;      /* a gradient's cuts, or else the tiles along m */
     Schedule *schedule; /* null if the clusters find their tiles by themselves */
     uint32_t *finished; /* for each tile of rows, how much of the first product is done */
 
@@ -187,6 +187,11 @@ struct Chain {
     int rider_tokens;
 
     CUtensorMap activated_map; /* of a, if the teams activate */
+
+    /* Under any routing. */
+    __host__ __device__ int most_bands() const {
+        return links[0].weight_gradient && links[0].runs == 1 ? row_runs.experts : row_runs.limit;
+    }
 
     /* An expert's tiles start in different runs of TILE_M rows, and after earlier experts' do. */
     DEVICE uint32_t *finished_of(const Tile &tile) const {

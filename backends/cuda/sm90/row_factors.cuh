@@ -27,19 +27,13 @@ struct RowFactors {
         return {device, operands, Workload::of(args), args.dh, false, false};
     }
 
-    /* As it lies. */
     bool acceptable() const {
-        return cut.is_possible() && !cut.copies_a && shape.copied_b == 0 &&
-               in_pairs(operands.bias, shape.paired);
+        return shape.is_taken_as_it_lies(cut) && in_pairs(operands.bias, shape.paired);
     }
 
     int64_t bands() const { return shape.work.rows / TILE_M + shape.work.experts + 2; }
 
-    int64_t scratch_bytes() const {
-        return shape.has_runs(cut)
-                   ? cut_scratch_bytes(shape.runs_of_k(cut), shape.work.rows, shape.n_width)
-                   : schedule_bytes(moe_present(&operands.offsets), bands());
-    }
+    int64_t scratch_bytes() const { return scratch_bytes_of(shape, cut, bands()); }
 
     template <class T>
     T *after_scratch(const moe_launch *launch) const {
@@ -63,7 +57,7 @@ struct RowFactors {
     /* Likewise as the first of a chain. A second product needs a schedule, to clear its counts. */
     Chain lead(const moe_launch *launch, MapMaker &maps) const {
         Chain chain = {{describe(maps)}, 1};
-        chain.runs = operands.runs(TILE_M);
+        chain.row_runs = operands.runs(TILE_M);
         chain.schedule = schedule_in(launch, cut.scheduled || launch->rider);
         return chain;
     }

@@ -126,9 +126,9 @@ inline moe_status enqueue_schedule(const moe_launch *launch, const Chain &chain)
     const Product &first = chain.links[0];
     if (first.weight_gradient)
         return enqueue(launch, schedule_gradient, 1, SCHEDULE_THREADS, 0, chain.schedule,
-                       chain.runs, first.by_tokens, first.fault);
+                       chain.row_runs, first.by_tokens, first.fault);
     return enqueue(launch, schedule_rows, first.passes, SCHEDULE_THREADS, 0, chain.schedule,
-                   chain.finished, chain.runs, first.fault);
+                   chain.finished, chain.row_runs, first.fault);
 }
 
 #endif

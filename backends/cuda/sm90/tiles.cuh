@@ -2,7 +2,7 @@
  *
  * Clusters claim tiles in order from a counter, so uneven experts, or another stream that holds
  * some of the GPU, leave nobody idle. Who computes a tile does not change its bits. Tiles that are
- * all alike, or no more than the clusters, are dealt out with neither table nor counter. */
+ * all alike, or about as few as the clusters, are dealt out with neither table nor counter. */
 #ifndef MOE_SM90_TILES_CUH
 #define MOE_SM90_TILES_CUH
 
@@ -16,15 +16,15 @@ DEVICE Band band_of(int expert, Range rows, int first) {
     return {expert, rows.begin, rows.begin + rows.count, first};
 }
 
-/* For a whole warp. It has no rows past the last. */
+/* A whole warp asks together. Past the last, a band has no rows. */
 DEVICE Band row_band(const Chain &chain, int number) {
     if (chain.schedule)
         return chain.schedule->bands[number];
-    if (!chain.runs.grouped) {
+    if (!chain.row_runs.grouped) {
         const int first = number / BAND_TILES * BAND_TILES, begin = first * TILE_M;
-        return band_of(0, {begin, least(chain.runs.rows - begin, BAND_TILES * TILE_M)}, first);
+        return band_of(0, {begin, least(chain.row_runs.rows - begin, BAND_TILES * TILE_M)}, first);
     }
-    const Run run = chain.runs.find(number, chain.links[0].fault);
+    const Run run = chain.row_runs.find(number, chain.links[0].fault);
     return band_of(run.expert, run.rows, number);
 }
 
@@ -34,8 +34,8 @@ DEVICE Band gradient_band(const Chain &chain, int number) {
     if (chain.schedule)
         return chain.schedule->bands[number];
     if (product.runs == 1)
-        return band_of(number, chain.runs.find_rows(number, product.fault), 0);
-    const Run run = chain.runs.find<true>(number, product.fault);
+        return band_of(number, chain.row_runs.find_rows(number, product.fault), 0);
+    const Run run = chain.row_runs.find<true>(number, product.fault);
     return band_of(run.rows.count == 0 ? NO_MORE
                    : run.expert < 0    ? number
                                        : product.runs + run.expert,
@@ -58,7 +58,7 @@ DEVICE Tile row_tile(const Chain &chain, const Product &product, uint32_t number
 DEVICE Tile gradient_tile(const Chain &chain, uint32_t bands, uint32_t number) {
     const Product &product = chain.links[0];
     const uint32_t expert_tiles = product.m_tiles * product.n_tiles;
-    if (chain.schedule && product.passes > 1) /* one for each of an expert's tiles */
+    if (product.passes > 1) /* one for each of an expert's tiles */
         number = number % bands * expert_tiles + number / bands;
     const Band band = gradient_band(chain, int(number / expert_tiles));
     const uint32_t first = number % expert_tiles / product.n_tiles / BAND_TILES * BAND_TILES;
@@ -125,14 +125,6 @@ struct Poster {
                                                 : last + gridDim.x / CLUSTER_BLOCKS;
     }
 
-    /* Without a schedule, the most that there can be. */
-    DEVICE uint32_t band_count() const {
-        const Product &product = chain.links[0];
-        return chain.schedule                                 ? chain.schedule->count
-               : product.weight_gradient && product.runs == 1 ? chain.runs.experts
-                                                              : chain.runs.limit;
-    }
-
     /* The second product's numbers follow the first's. Its tiles wait only for earlier ones, which
      * running clusters have claimed, so nothing hangs if the other clusters cannot start. */
     DEVICE void run() {
@@ -140,7 +132,7 @@ struct Poster {
         if (cluster_rank() > 0)
             return;
         uint32_t number = claim(blockIdx.x / CLUSTER_BLOCKS - gridDim.x / CLUSTER_BLOCKS);
-        const uint32_t bands = band_count();
+        const uint32_t bands = chain.schedule ? chain.schedule->count : chain.most_bands();
         uint32_t first = 0;
 #pragma unroll 1
         for (int link = 0; link < chain.length; link++) {
