@@ -82,15 +82,17 @@ class MapMaker {
         const cuuint32_t steps[] = {1, 1, 1, 1};
         const auto swizzle =
             shape.columns == BOX ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+        /* Fetching lines in pairs slows the boxes that straddle them. */
+        const auto fetched = strides[0] % BOX_ROW_BYTES == 0 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                             : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
         CUtensorMap map = {};
         if (!encode_tiled)
             call.status = cudaErrorSymbolNotFound;
         if (call.status == cudaSuccess &&
-            encode_tiled(&map,
-                         wide ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
-                         data_of(tensor), lengths, strides, box, steps,
-                         CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS)
+            encode_tiled(
+                &map, wide ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
+                data_of(tensor), lengths, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                swizzle, fetched, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS)
             call.status = cudaErrorInvalidValue;
         return map;
     }

@@ -121,7 +121,7 @@ struct Poster {
 
     /* Lane 0 gets the number. */
     DEVICE uint32_t claim(uint32_t last) const {
-        return chain.schedule && lane_id() == 0 ? atomicAdd(&chain.schedule->claimed, 1)
+        return chain.schedule && lane_id() == 0 ? take_ticket(&chain.schedule->claimed)
                                                 : last + gridDim.x / CLUSTER_BLOCKS;
     }
 
