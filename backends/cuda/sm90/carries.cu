@@ -1,5 +1,5 @@
 /* Which second calls a launch of the GEMM can take on. */
-#include "gemm_setup.cuh"
+#include "row_factors.cuh"
 
 namespace {
 
@@ -14,6 +14,15 @@ bool can_follow(const moe_matmul_args &down) {
            chunked(down.out) && !is_shifted(down.x, down.index);
 }
 
+/* Whether that is sooner than its `own` kernel, given that it needs no launch. */
+bool should_follow(const void *device, const moe_matmul_args &down, const moe_kernel *own) {
+    if (own != &sm90_tiled_matmul.suited)
+        return own == &sm90_matmul;
+    const RowFactors rows = RowFactors::of(device, down);
+    return rows.acceptable() && rows.cut.microseconds - GemmTime::LAUNCH - GemmTime::SCHEDULE <
+                                    sm90_tiled_microseconds(device, &down);
+}
+
 /* In the spare time of a weight gradient's epilogue. */
 bool can_ride(const moe_combine_args &combine, int32_t dtype) {
     return combine.src.dtype == dtype && combine.out.shape[1] % CHUNK == 0 &&
@@ -24,11 +33,12 @@ bool can_ride(const moe_combine_args &combine, int32_t dtype) {
 
 } // namespace
 
-bool sm90_carries(void *, const moe_kernel *kernel, const moe_op *op, const moe_kernel *own,
+bool sm90_carries(void *device, const moe_kernel *kernel, const moe_op *op, const moe_kernel *own,
                   const moe_op *rider) {
     if (kernel == &sm90_matmul_act)
-        return own == &sm90_matmul && can_lead(args_of<moe_matmul_act_args>(op)) &&
-               can_follow(args_of<moe_matmul_args>(rider));
+        return can_lead(args_of<moe_matmul_act_args>(op)) &&
+               can_follow(args_of<moe_matmul_args>(rider)) &&
+               should_follow(device, args_of<moe_matmul_args>(rider), own);
     return kernel == &sm90_matmul_wgrad && rider->code == MOE_OP_COMBINE &&
            can_ride(args_of<moe_combine_args>(rider), args_of<moe_matmul_wgrad_args>(op).g.dtype);
 }

@@ -22,6 +22,9 @@ extern const sm90_pair sm90_tiled_matmul, sm90_tiled_matmul_wgrad, sm90_tiled_ma
 extern const sm90_pair sm90_f32_matmul, sm90_f32_matmul_wgrad, sm90_f32_matmul_act,
     sm90_f32_matmul_act_grad;
 
+/* About how long sm90_tiled_matmul takes for a call that it accepts. */
+double sm90_tiled_microseconds(const void *device, const moe_matmul_args *args);
+
 bool sm90_carries(void *device, const moe_kernel *kernel, const moe_op *op, const moe_kernel *own,
                   const moe_op *rider);
 

@@ -32,7 +32,8 @@ int64_t accepts_matmul_act(void *device, const moe_op *op) {
 
 moe_status run_matmul_act(const moe_launch *launch, const moe_op *op) {
     const auto &args = args_of<moe_matmul_act_args>(op);
-    const RowFactors rows = RowFactors::of(launch->device, args);
+    const RowFactors alone = RowFactors::of(launch->device, args);
+    const RowFactors rows = launch->rider ? alone.chained(launch->device) : alone;
     MapMaker maps(launch);
     Chain chain = rows.lead(launch, maps);
     Product &product = chain.links[0];
@@ -53,7 +54,8 @@ moe_status run_matmul_act(const moe_launch *launch, const moe_op *op) {
         chain.activated_map = maps.ragged(args.a);
     if (launch->rider) {
         const auto &down = args_of<moe_matmul_args>(launch->rider);
-        chain.links[1] = RowFactors::of(launch->device, down).describe(maps);
+        chain.links[1] =
+            RowFactors::of(launch->device, down).chained(launch->device).describe(maps);
         set_c(chain.links[chain.length++], maps, down.out, false);
         chain.finished = rows.after_scratch<uint32_t>(launch);
     }

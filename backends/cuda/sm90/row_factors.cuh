@@ -27,6 +27,13 @@ struct RowFactors {
         return {device, operands, Workload::of(args), args.dh, false, false};
     }
 
+    RowFactors chained(const void *device) const {
+        RowFactors other = *this;
+        other.cut.n_tiles = chained_tiles(device, shape);
+        other.cut.scheduled = true; /* to clear the counts */
+        return other;
+    }
+
     bool acceptable() const {
         return shape.is_taken_as_it_lies(cut) && in_pairs(operands.bias, shape.paired);
     }
@@ -54,11 +61,11 @@ struct RowFactors {
         return product;
     }
 
-    /* Likewise as the first of a chain. A second product needs a schedule, to clear its counts. */
+    /* Likewise as the first of a chain. */
     Chain lead(const moe_launch *launch, MapMaker &maps) const {
         Chain chain = {{describe(maps)}, 1};
         chain.row_runs = operands.runs(TILE_M);
-        chain.schedule = schedule_in(launch, cut.scheduled || launch->rider);
+        chain.schedule = schedule_in(launch, cut.scheduled);
         return chain;
     }
 

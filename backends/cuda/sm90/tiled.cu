@@ -57,18 +57,21 @@ struct ByColumns {
 template <class Kind>
 using General = Padded<typename Kind::Kernel, Kind::pad>;
 
+/* Of a call with its copies. */
+template <class Kind>
+double microseconds(const void *device, typename Kind::Args args) {
+    Padding padding(device);
+    Kind::pad(args, padding);
+    return Kind::Kernel::tiles_of(device_of(device), args).microseconds +
+           Workload::copying(double(padding.bytes()) / ELEMENT_BYTES);
+}
+
 template <class Kind>
 int64_t accepts_suited(void *device, const moe_op *op) {
-    using Args = typename Kind::Args;
-    if (!Kind::Kernel::can_take(device, args_of<Args>(op)))
-        return MOE_DECLINE;
-    Args padded = args_of<Args>(op);
-    Padding padding(device);
-    Kind::pad(padded, padding);
-    const double own = Kind::Kernel::tiles_of(device_of(device), padded).microseconds +
-                       Workload::copying(double(padding.bytes()) / ELEMENT_BYTES);
-    return own < Kind::on_gemm(device, args_of<Args>(op))
-               ? padding.bytes() + Kind::Kernel::scratch_bytes(device, padded)
+    const auto &args = args_of<typename Kind::Args>(op);
+    return Kind::Kernel::can_take(device, args) &&
+                   microseconds<Kind>(device, args) < Kind::on_gemm(device, args)
+               ? General<Kind>::accepts(device, op)
                : MOE_DECLINE;
 }
 
@@ -78,9 +81,15 @@ constexpr sm90_pair pair_of() {
             General<Kind>::named("wgmma.general")};
 }
 
+using Plain = ByRows<Store, &Store::Args::x>;
+
 } // namespace
 
-const sm90_pair sm90_tiled_matmul = pair_of<ByRows<Store, &Store::Args::x>>();
+double sm90_tiled_microseconds(const void *device, const moe_matmul_args *args) {
+    return microseconds<Plain>(device, *args);
+}
+
+const sm90_pair sm90_tiled_matmul = pair_of<Plain>();
 const sm90_pair sm90_tiled_matmul_act = pair_of<ByRows<Activate, &Activate::Args::x>>();
 const sm90_pair sm90_tiled_matmul_act_grad =
     pair_of<ByRows<Differentiate, &Differentiate::Args::g>>();

@@ -182,7 +182,8 @@ struct Tiles {
     /* Calls body(tile) for each of the cluster's tiles of the next product. */
     template <class Body>
     DEVICE void for_each(Body body) {
-        await_earlier_kernels();
+        if (turn == 0)
+            await_earlier_kernels();
         for (;;) {
             const int slot = turn % TILE_SLOTS;
             shared.posted[slot].wait(turn++ / TILE_SLOTS);

@@ -83,4 +83,14 @@ class GemmCuts {
     }
 };
 
+/* The tiles along n of either product of a chain. The other fills a last round, so they are
+ * narrower only while all would start at once. */
+inline int chained_tiles(const void *device, const GemmShape &shape) {
+    const GemmTime time(shape, clusters_of(device));
+    int widest = TILE_BOXES;
+    while (widest > 1 + shape.paired && time.rounds({ceil_div(shape.boxes(), widest)}) <= 1)
+        widest /= 2;
+    return ceil_div(shape.boxes(), widest);
+}
+
 #endif

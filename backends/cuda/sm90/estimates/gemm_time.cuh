@@ -26,13 +26,6 @@ class GemmTime {
                                            : 1);
     }
 
-    /* A tile that one block can hold goes with its neighbour. */
-    double rounds(const GemmCut &cut, double matrices) const {
-        const bool solo = height <= (work.gradient ? 1 : TEAMS) * BOX;
-        return ceil(m_tiles * matrices * (solo ? ceil_div(cut.n_tiles, 2) : cut.n_tiles) /
-                    clusters);
-    }
-
     /* A tile's way up to its epilogue. */
     double multiplying(const GemmCut &cut, double boxes, double depth) const {
         constexpr double START = 0.86, STEP = 0.14, STEP_BOX = 0.09, SHIFT = 0.38, GATHER = 0.04;
@@ -53,7 +46,7 @@ class GemmTime {
 
     /* The launches before the GEMM's first tile, and those that always follow. */
     double beside(const GemmCut &cut) const {
-        constexpr double LAUNCH = 4.9, SCHEDULE = 2.2, WALK = 0.27, APART = 5.6e-6;
+        constexpr double WALK = 0.27, APART = 5.6e-6;
         const int64_t copied = shape.copied_b + (cut.copies_a ? moe_elements(&shape.a) : 0);
         const double finding = cut.scheduled ? SCHEDULE : moe_present(&work.offsets) ? WALK : 0;
         return LAUNCH + finding + Workload::copying(double(copied)) + work.adding_dscale() +
@@ -84,12 +77,21 @@ class GemmTime {
     }
 
   public:
+    static constexpr double LAUNCH = 4.9, SCHEDULE = 2.2;
+
     GemmTime(const GemmShape &shape, int64_t clusters) : shape(shape), clusters(double(clusters)) {}
 
     /* Of any expert, under a skewed routing. */
     double deepest() const { return hottest; }
 
     double tiles(const GemmCut &cut) const { return m_tiles * matrices(cut) * cut.n_tiles; }
+
+    /* A tile that one block can hold goes with its neighbour. */
+    double rounds(const GemmCut &cut) const {
+        const bool solo = height <= (work.gradient ? 1 : TEAMS) * BOX;
+        return ceil(m_tiles * matrices(cut) * (solo ? ceil_div(cut.n_tiles, 2) : cut.n_tiles) /
+                    clusters);
+    }
 
     /* With an allowance for a skewed routing. */
     double microseconds(const GemmCut &cut) const {
@@ -100,7 +102,7 @@ class GemmTime {
             share * (ceil_div(shape.boxes() >> shape.paired, cut.n_tiles) << shape.paired);
         const double finish = finishing(shape.has_runs(cut)), moving = squared_moving(cut);
         const double all =
-            rounds(cut, count) *
+            rounds(cut) *
             hypot(multiplying(cut, boxes, double(shape.depth()) / count), boxes * finish);
         const auto given = [&](double longest_expert) {
             const double busy =
