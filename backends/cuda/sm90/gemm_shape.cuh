@@ -74,7 +74,7 @@ struct GemmShape {
         return cuts * along_m * cut.n_tiles;
     }
 
-    /* All but its operands and results. */
+    /* All but its operands and results. Tiles differ by at most a box, or a pair of them. */
     Product product(const GemmCut &cut) const {
         const int units = boxes() >> paired;
         Product product = {};

@@ -72,11 +72,14 @@ struct RowFactors {
   private:
     RowFactors(const void *device, const RowOperands &given, const Workload &work,
                const moe_tensor &out, bool paired, bool may_cut)
-        : operands(given), shape{work,        given.x,
-                                 given.index, out,
-                                 0,           work.width >> paired,
-                                 paired,      false,
-                                 may_cut,     copied_elements(given.w, paired)},
+        : operands(given), shape{.work = work,
+                                 .a = given.x,
+                                 .index = given.index,
+                                 .c = out,
+                                 .n_width = work.width >> paired,
+                                 .paired = paired,
+                                 .may_cut = may_cut,
+                                 .copied_b = copied_elements(given.w, paired)},
           cut(GemmCuts(device, shape).best) {}
 
     static int64_t copied_elements(const moe_tensor &w, bool paired) {

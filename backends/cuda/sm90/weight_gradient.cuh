@@ -37,16 +37,15 @@ struct WeightGradient : GradientFactors {
     GemmCut cut;
 
     WeightGradient(const void *device, const moe_matmul_wgrad_args &args)
-        : GradientFactors(of(args)), shape{Workload::of(args),
-                                           a,
-                                           index,
-                                           as_stored(c),
-                                           c.shape[1],
-                                           c.shape[2],
-                                           false,
-                                           is_transposed(c),
-                                           c.shape[0] <= MOST_SORTED,
-                                           copied_elements()},
+        : GradientFactors(of(args)), shape{.work = Workload::of(args),
+                                           .a = a,
+                                           .index = index,
+                                           .c = as_stored(c),
+                                           .m_width = c.shape[1],
+                                           .n_width = c.shape[2],
+                                           .transpose = is_transposed(c),
+                                           .may_cut = c.shape[0] <= MOST_SORTED,
+                                           .copied_b = copied_elements()},
           cut(GemmCuts(device, shape).best) {}
 
     /* All but where the result goes. */

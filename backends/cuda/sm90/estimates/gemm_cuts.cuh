@@ -25,8 +25,7 @@ class GemmCuts {
             best = cut;
     }
 
-    /* Shifting A slows each step, so a copy costs less if many tiles read it, or a few long ones.
-     */
+    /* Shifting slows each step, so copying A costs less if many tiles read it, or a few long. */
     void consider(int n_tiles, int length = GemmCut::UNCUT) {
         const bool scheduled = needs_schedule({n_tiles, length});
         if (shape.can_load_a())
