@@ -57,21 +57,33 @@ struct ByColumns {
 template <class Kind>
 using General = Padded<typename Kind::Kernel, Kind::pad>;
 
-/* Of a call with its copies. */
+/* A call as the loop would get it. */
 template <class Kind>
-double microseconds(const void *device, typename Kind::Args args) {
-    Padding padding(device);
-    Kind::pad(args, padding);
-    return Kind::Kernel::tiles_of(device_of(device), args).microseconds +
-           Workload::copying(double(padding.bytes()) / ELEMENT_BYTES);
-}
+struct PaddedCall {
+    typename Kind::Args args;
+    Padding padding;
 
+    PaddedCall(const void *device, const typename Kind::Args &given)
+        : args(given), padding(device) {
+        Kind::pad(args, padding);
+    }
+
+    double microseconds() const {
+        return Kind::Kernel::tiles_of(device_of(padding.device), args).microseconds +
+               Workload::copying(double(padding.bytes()) / ELEMENT_BYTES);
+    }
+};
+
+/* Unlike General, it also takes activations that would be sooner apart, if the GEMM is slower
+ * still. */
 template <class Kind>
 int64_t accepts_suited(void *device, const moe_op *op) {
     const auto &args = args_of<typename Kind::Args>(op);
-    return Kind::Kernel::can_take(device, args) &&
-                   microseconds<Kind>(device, args) < Kind::on_gemm(device, args)
-               ? General<Kind>::accepts(device, op)
+    if (!Kind::Kernel::can_take(device, args))
+        return MOE_DECLINE;
+    const PaddedCall<Kind> call(device, args);
+    return call.microseconds() < Kind::on_gemm(device, args)
+               ? call.padding.bytes() + Kind::Kernel::scratch_bytes(device, call.args)
                : MOE_DECLINE;
 }
 
@@ -86,7 +98,7 @@ using Plain = ByRows<Store, &Store::Args::x>;
 } // namespace
 
 double sm90_tiled_microseconds(const void *device, const moe_matmul_args *args) {
-    return microseconds<Plain>(device, *args);
+    return PaddedCall<Plain>(device, *args).microseconds();
 }
 
 const sm90_pair sm90_tiled_matmul = pair_of<Plain>();
