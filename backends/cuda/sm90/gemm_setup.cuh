@@ -112,15 +112,18 @@ inline void set_c(Product &product, MapMaker &maps, const moe_tensor &c, bool ac
         product.c_maps[0] = c.rank == 3 ? maps.stack(c) : maps.ragged(c);
 }
 
-/* Enqueues a chain whose first product goes to `c`. If its k is cut into `runs`, those go to the
- * scratch first, after any schedule and its table of runs. */
+/* Enqueues a chain whose first product has this shape and cut. Any runs of k go to the scratch
+ * first, after any schedule and its table of runs. */
 inline moe_status enqueue_into(const moe_launch *launch, Chain &chain, MapMaker &maps,
-                               const moe_tensor &c, bool accumulate, int32_t dtype, Runs runs) {
+                               const GemmShape &shape, const GemmCut &cut, bool accumulate,
+                               int32_t dtype) {
+    const moe_tensor &c = shape.c;
     Product &product = chain.links[0];
     if (product.runs == 1) {
         set_c(product, maps, c, accumulate, threads_are_sooner(product, c));
         return enqueue_chain(launch, chain, maps, dtype);
     }
+    Runs runs = shape.runs_of_k(cut);
     const int64_t rows = c.shape[c.rank - 2], columns = c.shape[c.rank - 1];
     moe_mem partials = launch->scratch;
     partials.offset += uint64_t(schedule_bytes(runs.grouped, runs.limit));

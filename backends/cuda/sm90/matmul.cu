@@ -16,8 +16,7 @@ moe_status run_matmul(const moe_launch *launch, const moe_op *op) {
     MapMaker maps(launch);
     const RowFactors rows = RowFactors::of(launch->device, args);
     Chain chain = rows.lead(launch, maps);
-    return enqueue_into(launch, chain, maps, args.out, false, args.x.dtype,
-                        rows.shape.runs_of_k(rows.cut));
+    return enqueue_into(launch, chain, maps, rows.shape, rows.cut, false, args.x.dtype);
 }
 
 /* ---- matmul_act: its rider is the product that reads a ---- */

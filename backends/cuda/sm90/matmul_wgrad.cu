@@ -25,8 +25,8 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
         chain.rider = combine_of<uint16_t>(combine, device_of(launch));
         chain.rider_tokens = int(combine.out.shape[0]);
     }
-    return enqueue_into(launch, chain, maps, gradient.shape.c, args.accumulate, args.g.dtype,
-                        chain.row_runs);
+    return enqueue_into(launch, chain, maps, gradient.shape, gradient.cut, args.accumulate,
+                        args.g.dtype);
 }
 
 } // namespace

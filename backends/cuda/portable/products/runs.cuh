@@ -161,10 +161,10 @@ struct Runs {
         return static_cast<float *>(moe_address(launch->scratch)) + table_bytes() / sizeof(float);
     }
 
-    /* Says where the tables are to be, if there are offsets. */
+    /* Says where the tables of grouped rows are to be. */
     void place_tables(moe_mem place) {
-        first_row = grouped ? static_cast<int32_t *>(moe_address(place)) : nullptr;
-        first_run = grouped ? first_row + experts + 3 : nullptr;
+        first_row = static_cast<int32_t *>(moe_address(place));
+        first_run = first_row + experts + 3;
     }
 
     /* Enqueues the kernel that fills the tables, at the start of the scratch. */
