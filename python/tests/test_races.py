@@ -25,6 +25,24 @@ def test_a_product_of_short_tiles(device, grouped):
     assert_repeats(lambda: [moe.matmul(x, w, offsets)], 1500)
 
 
+@pytest.mark.parametrize("hidden", [104, 209, 328, 451, 696])
+@pytest.mark.parametrize("width", [29, 48, 53, 69, 88, 117, 137])
+def test_the_gradient_of_long_narrow_experts(device, hidden, width):
+    """Only this many rows get the widest tiles and keep their stages full. The sums are exact."""
+    tokens, experts, top_k = 120000, 11, 4
+    ids = torch.rand(tokens, experts).topk(top_k).indices
+    x = torch.randint(-1, 2, (tokens, hidden)).bfloat16()
+    g = torch.randint(-1, 2, (tokens * top_k, width)).bfloat16()
+    w = torch.zeros(experts, width, hidden, dtype=torch.bfloat16, requires_grad=True)
+    out = moe.matmul(x, w, moe.plan(ids, experts))
+
+    chosen = [(ids == expert).any(1) for expert in range(experts)]
+    groups = g.float().split([int(mask.sum()) for mask in chosen])
+    sums = [rows.T @ x[mask].float() for rows, mask in zip(groups, chosen, strict=True)]
+    assert torch.equal(torch.autograd.grad(out, w, g, retain_graph=True)[0], torch.stack(sums).bfloat16())
+    assert_repeats(lambda: torch.autograd.grad(out, w, g, retain_graph=True), 50)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(
     ("tokens", "hidden", "width", "experts", "top_k"),

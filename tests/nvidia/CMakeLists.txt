@@ -28,6 +28,14 @@ moe_add_check(nvidia.long nvidia:0 SLOW --kernel sm90.gemm
   "matmul_act T=6200 H=2048 I=8 K=2 E=4 unrouted=30 lead=2"
   "matmul_wgrad +x_index T=6200 H=2048 I=8 K=2 E=5 routing=skewed"
   "matmul_wgrad H=8 I=8 K=1 counts=15000" "matmul_wgrad +x_index T=50000 H=256 I=8 K=2 E=2")
+# Streamed gradients: the largest tiles of each width, and tokens that outgrow L2.
+set(tiles)
+foreach(sizes "H=4224 I=32" "H=4221 I=47" "H=3840 I=56" "H=2685 I=71" "H=2304 I=96" "H=1533 I=119"
+    "H=1536 I=144" "H=1149 I=143" "H=1920 I=48")
+  list(APPEND tiles "matmul_wgrad +x_index K=1 counts=70,3 ${sizes}")
+endforeach()
+moe_add_check(nvidia.stream nvidia:0 --kernel stream ${tiles}
+  "matmul_wgrad +x_index T=12000 K=2 E=3 H=1500 I=8")
 # What only many slots reach: a table that is summed apart, several tiles a block, and windows.
 moe_add_check(nvidia.slots nvidia:0 "plan T=20000 K=4 E=300" "plan T=20000 K=4 E=20 align=3"
   "plan_sorted T=5000 K=8 E=700 align=8 unrouted=5" "plan_sorted T=5000 K=8 E=9 bad=order")

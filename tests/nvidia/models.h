@@ -94,6 +94,7 @@ struct Operand {
 
 void multiply_16_by_8(const float *floats, float *d, const uint32_t *a, const uint32_t *b);
 void start_wgmma(const float *floats, int n, float *d, Operand a, Operand b, bool adds);
+void start_wgmma(const float *floats, int n, float *d, const uint32_t *a, Operand b, bool adds);
 void commit_wgmmas();
 void await_wgmmas(size_t pending_groups);
 

@@ -37,19 +37,31 @@ class Panel {
         }
     }
 
+    /* A warp's rows of a, from the registers of all its lanes. */
+    explicit Panel(const Elements *lanes) : k_major(true), chunks(WARP_ROWS * DEPTH / CHUNK) {
+        for (int lane = 0; lane < warp_lanes; lane++) {
+            for (int i = 0; i < CHUNK; i++) {
+                const int row = row_of(lane, i), k = column_of(lane, i);
+                Chunk &chunk = chunks[2 * row + k / CHUNK];
+                chunk.then[k % CHUNK] = lanes[lane][i];
+                chunk.at = row, chunk.k = k / CHUNK * CHUNK;
+            }
+        }
+    }
+
     /* Into [k][position]. */
     void widen(const float *floats, float (*values)[MOST_N]) const {
         for (const Chunk &chunk : chunks) {
             float *to = &values[chunk.k][chunk.at];
             for (int i = 0; i < CHUNK; i++, to += k_major ? MOST_N : 1)
-                *to = chunk.then[i] == (*chunk.now)[i] ? floats[chunk.then[i]] : NAN;
+                *to = !chunk.now || chunk.then[i] == (*chunk.now)[i] ? floats[chunk.then[i]] : NAN;
         }
     }
 
   private:
     struct Chunk {
         Elements then;
-        const Elements *now;
+        const Elements *now; /* null for registers */
         int at, k;
     };
 
@@ -93,6 +105,18 @@ Groups<Wgmma> &own_wgmmas() {
     return of_block<Warps>()[threadIdx.x / warp_lanes];
 }
 
+template <class MakeA>
+void start_with(MakeA make_a, const float *floats, int n, float *d, Operand b, bool adds) {
+    std::optional<Wgmma> wgmma;
+    if (leads())
+        wgmma = {floats, n, make_a(), Panel(b, 0, n), adds, {}};
+    float *const *sums = standin::exchange(d);
+    if (!leads())
+        return;
+    std::copy_n(sums, warp_lanes, wgmma->sums.begin());
+    own_wgmmas().start(std::move(*wgmma));
+}
+
 } // namespace
 
 /* Lane 4r + c has elements 2c, 2c + 1, 2c + 8 and 2c + 9 along k: of a's rows r and r + 8, and of
@@ -119,13 +143,15 @@ void multiply_16_by_8(const float *floats, float *d, const uint32_t *a, const ui
 }
 
 void start_wgmma(const float *floats, int n, float *d, Operand a, Operand b, bool adds) {
-    float *const *sums = standin::exchange(d);
-    if (!leads())
-        return;
     const int first_row = int(threadIdx.x / warp_lanes % 4) * WARP_ROWS;
-    Wgmma wgmma = {floats, n, Panel(a, first_row, WARP_ROWS), Panel(b, 0, n), adds, {}};
-    std::copy_n(sums, warp_lanes, wgmma.sums.begin());
-    own_wgmmas().start(std::move(wgmma));
+    start_with([&] { return Panel(a, first_row, WARP_ROWS); }, floats, n, d, b, adds);
+}
+
+void start_wgmma(const float *floats, int n, float *d, const uint32_t *a, Operand b, bool adds) {
+    Elements own;
+    memcpy(&own, a, sizeof own);
+    const Elements *lanes = standin::exchange(own);
+    start_with([&] { return Panel(lanes); }, floats, n, d, b, adds);
 }
 
 void commit_wgmmas() {

@@ -151,6 +151,10 @@ const family small_families[] = {
     /* Beside such an expert, one that goes straight to dw in each way. */
     {6, "matmul_wgrad +x_index" HALVES " H=8 I=8 K=1 counts=70,8200 {transposed=0|transposed=1"
         "|wide=1|wide=1 accumulate=1|accumulate=1|accumulate=1 H=9}"},
+    /* Streamed gradients: experts that several shares have, shares of many experts, and rows that
+     * end the tensor within a chunk. */
+    {12, WGRAD HALVES " {H=150 I=33|H=136 I=56|H=67 I=130|H=3 I=2} K=2 {counts=300,0,33,130"
+         "|T=150 E=40 routing=skewed} {||unrouted=30 lead=2|bad=order|bad=index|values=nan}"},
     {12, "router" FLOATS INTS " T={1|9|40} H={5|64|72}" FEW_EXPERTS SCORES
          " {|+router_bias|+bias|-x -router|L=2}"},
     {8, "router_grad" FLOATS INTS " T={1|9|40} H={5|64|72}" FEW_EXPERTS SCORES SUMS
@@ -326,6 +330,13 @@ const family large_families[] = {
     {3, "matmul_wgrad +x_index T=50000 H=256 I=8 K=2 {E=40|E=40 routing=skewed|E=60 bad=order}"},
     {8, "matmul_wgrad {+|-}x_index" LAYOUTS SUMS " H={72|264} I=40 K=1 counts={1500,0,300|70,2100}"
         " {||lead=2 T=2400|bad=order}"},
+    /* A streamed gradient's largest tiles, one for each of 132 processors; then long experts. */
+    {14, "matmul_wgrad" LAYOUTS HALVES " {+|-}x_index K=1 counts=70,3 {H=92928 I=32|H=92925 I=47"
+         "|H=84480 I=56|H=76029 I=55|H=67584 I=72|H=59133 I=71|H=50688 I=96|H=42237 I=95"
+         "|H=33792 I=120|H=33789 I=119|H=33792 I=144|H=25341 I=143|H=42240 I=48|H=59133 I=31}"},
+    {8, WGRAD HALVES " T=9000 K=4 {E=3|E=9 routing=skewed|E=150 routing=hot} {H=285 I=42|H=62 I=148}"
+        " {||values=nan|unrouted=30}"},
+    {1, "matmul_wgrad +x_index T=20000 K=3 E=9 H=1500 I=8"},
     /* Tokens of several turns, and candidates beyond the room for them. */
     {12, "route" FLOATS " T=5 {E=1028 K=8|E=2305 K=33|E=4096 K=64|E=72 K=40|E=200 K=65|E=2048 K=256}" SCORES
          " {|+bias|values=ties|values=wild|replay=1 unrouted=20}"},

@@ -3,6 +3,8 @@
 #ifndef MOE_PORTABLE_WARP_CUH
 #define MOE_PORTABLE_WARP_CUH
 
+#include <type_traits>
+
 #include "platform.h"
 
 constexpr int WARP = 32;
@@ -69,19 +71,30 @@ struct Scan {
     T before, total;
 };
 
-/* The sums over the earlier threads of the block, and over all. It is a barrier. */
-template <class T>
-DEVICE Scan<T> block_scan(T value) {
+/* The sum, or another such join, over the earlier lanes and over all. */
+template <class T, class Join = Add>
+DEVICE Scan<T> lanes_scan(T value, Join join = {}) {
+    const T through = warp_scan(value, WARP, join), total = shuffle(through, WARP - 1);
+    if constexpr (std::is_same_v<Join, Add>) {
+        return {through - value, total};
+    } else {
+        const T before = shuffle(through, (lane_id() - 1) & (WARP - 1));
+        return {lane_id() > 0 ? before : T(0), total};
+    }
+}
+
+/* Likewise over the block's threads. It is a barrier. */
+template <class T, class Join = Add>
+DEVICE Scan<T> block_scan(T value, Join join = {}) {
     __shared__ T warp_totals[WARP];
-    const T within_warp = warp_scan(value);
+    const Scan<T> lanes = lanes_scan(value, join);
     __syncthreads();
-    if (lane_id() == WARP - 1)
-        warp_totals[warp_id()] = within_warp;
+    if (lane_id() == 0)
+        warp_totals[warp_id()] = lanes.total;
     __syncthreads();
-    const T total = lane_id() < int(blockDim.x / WARP) ? warp_totals[lane_id()] : 0;
-    const T through = warp_scan(total);
-    return {shuffle(through - total, warp_id()) + (within_warp - value),
-            shuffle(through, WARP - 1)};
+    const Scan<T> warps =
+        lanes_scan(lane_id() < int(blockDim.x / WARP) ? warp_totals[lane_id()] : T(0), join);
+    return {join(shuffle(warps.before, warp_id()), lanes.before), warps.total};
 }
 
 #endif

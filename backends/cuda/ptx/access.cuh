@@ -103,6 +103,17 @@ DEVICE uint4 load_shared(uint32_t from) {
     return words;
 }
 
+/* 16 bits, with zeros above them. */
+DEVICE uint32_t load_shared_element(uint32_t from) {
+    uint32_t element;
+    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(element) : "r"(from));
+    return element;
+}
+
+DEVICE void store_shared(uint32_t to, uint16_t element) {
+    asm volatile("st.shared.b16 [%0], %1;" ::"r"(to), "h"(element) : "memory");
+}
+
 DEVICE void store_shared(uint32_t to, uint4 words) {
     asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words.x), "r"(words.y),
                  "r"(words.z), "r"(words.w)

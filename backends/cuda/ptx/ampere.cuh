@@ -10,8 +10,7 @@
 
 /* A warp loads four 8x8 matrices of 16-bit elements. Each lane names one row of 16 bytes. */
 template <bool TRANSPOSE>
-DEVICE void load_matrices(uint32_t (&words)[4], const void *row) {
-    const auto address = uint32_t(__cvta_generic_to_shared(row));
+DEVICE void load_matrices(uint32_t (&words)[4], uint32_t address) {
     if constexpr (TRANSPOSE)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                      : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -20,6 +19,11 @@ DEVICE void load_matrices(uint32_t (&words)[4], const void *row) {
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                      : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                      : "r"(address));
+}
+
+template <bool TRANSPOSE>
+DEVICE void load_matrices(uint32_t (&words)[4], const void *row) {
+    load_matrices<TRANSPOSE>(words, uint32_t(__cvta_generic_to_shared(row)));
 }
 
 #define MMA_AS(type)                                                                               \

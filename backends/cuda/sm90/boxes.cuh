@@ -37,10 +37,9 @@ DEVICE void shift_half_line(uint32_t first, uint32_t down, uint32_t next, int sh
                      shifted<uint16_t>(chunks[i], chunks[i + 1], shift));
 }
 
-/* The low word of the descriptor of consecutive boxes. It counts their address in units of 16
- * bytes. */
-DEVICE uint32_t descriptor_of(const void *boxes) {
-    return (shared_address(boxes) & 0x3ffff) >> 4 | BOX_BYTES >> 4 << 16;
+/* The low word of the descriptor of boxes that lie `apart`. It counts in units of 16 bytes. */
+DEVICE uint32_t descriptor_of(const void *boxes, uint32_t apart = BOX_BYTES) {
+    return (shared_address(boxes) & 0x3ffff) >> 4 | apart >> 4 << 16;
 }
 
 /* The whole descriptor of their `slice`th run of 16 along K. */

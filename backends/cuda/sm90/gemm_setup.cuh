@@ -61,9 +61,6 @@ inline void set_a(Product &product, MapMaker &maps, const moe_tensor &x, const m
     product.source_rows = int(x.shape[0]);
 }
 
-/* The length of a row of a run's f32 results, which lets the copy engine store it. */
-inline int64_t in_quads(int64_t columns) { return ceil_div(columns, QUAD) * QUAD; }
-
 /* The schedule starts the scratch. */
 inline Schedule *schedule_in(const moe_launch *launch, bool wanted) {
     return wanted ? static_cast<Schedule *>(moe_address(launch->scratch)) : nullptr;
@@ -140,8 +137,8 @@ inline moe_status enqueue_into(const moe_launch *launch, Chain &chain, MapMaker 
     const moe_status status = enqueue_chain(launch, chain, maps, dtype);
     return status != MOE_OK
                ? status
-               : add_partials(launch, static_cast<const float *>(product.c.rows.data), runs,
-                              matrices_of(c), accumulate, int(in_quads(columns) - columns));
+               : add_partials(launch, static_cast<const float *>(product.c.rows.data),
+                              int(in_quads(columns)), runs, matrices_of(c), accumulate);
 }
 
 #endif

@@ -48,7 +48,7 @@ struct GemmShape {
     }
 
     bool can_load_a() const {
-        return a.shape[0] > 0 && a.stride[0] * ELEMENT_BYTES <= UINT32_MAX &&
+        return a.shape[0] > 0 && has_short_stride(a) &&
                (!is_shifted(a, index) ||
                 least(a.shape[1], a.stride[0]) >= CHUNK); /* see ShiftedLoads::last_chunk */
     }

@@ -21,9 +21,13 @@ extern const sm90_pair sm90_tiled_matmul, sm90_tiled_matmul_wgrad, sm90_tiled_ma
     sm90_tiled_matmul_act_grad;
 extern const sm90_pair sm90_f32_matmul, sm90_f32_matmul_wgrad, sm90_f32_matmul_act,
     sm90_f32_matmul_act_grad;
+extern const sm90_pair sm90_stream_matmul_wgrad;
 
 /* About how long sm90_tiled_matmul takes for a call that it accepts. */
 double sm90_tiled_microseconds(const void *device, const moe_matmul_args *args);
+
+/* Likewise the sooner of it and the GEMM, for a gradient. */
+double sm90_gradient_microseconds(const void *device, const moe_matmul_wgrad_args *args);
 
 bool sm90_carries(void *device, const moe_kernel *kernel, const moe_op *op, const moe_kernel *own,
                   const moe_op *rider);
@@ -38,7 +42,9 @@ bool sm90_carries(void *device, const moe_kernel *kernel, const moe_op *op, cons
     PORTABLE_MEMORY_SLOTS,                                                                         \
         [MOE_OP_MATMUL] = GPU_SLOT(&sm90_matmul_skinny, SM90_16_BIT(matmul), &portable_matmul_dot, \
                                    SM90_F32(matmul), PORTABLE_MATMUL_TILES),                       \
-        [MOE_OP_MATMUL_WGRAD] = GPU_SLOT(SM90_PRODUCT(matmul_wgrad), PORTABLE_MATMUL_WGRAD),       \
+        [MOE_OP_MATMUL_WGRAD] =                                                                    \
+            GPU_SLOT(&sm90_stream_matmul_wgrad.suited, SM90_PRODUCT(matmul_wgrad),                 \
+                     &sm90_stream_matmul_wgrad.general, PORTABLE_MATMUL_WGRAD),                    \
         [MOE_OP_MATMUL_ACT] = GPU_SLOT(SM90_PRODUCT(matmul_act), PORTABLE_MATMUL_ACT),             \
         [MOE_OP_MATMUL_ACT_GRAD] =                                                                 \
             GPU_SLOT(SM90_PRODUCT(matmul_act_grad), PORTABLE_MATMUL_ACT_GRAD),                     \

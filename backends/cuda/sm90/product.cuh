@@ -47,6 +47,10 @@ struct alignas(16) Band {
     int first; /* of a row product: how many tiles along m come before it */
 };
 
+DEVICE Band band_of(int expert, Range rows, int first) {
+    return {expert, rows.begin, rows.begin + rows.count, first};
+}
+
 constexpr int UNOWNED = -1; /* the expert of rows that are to be zeroed */
 constexpr int NO_MORE = -2; /* the expert of the tile after a product's last */
 

@@ -85,7 +85,7 @@ static __global__ void schedule_gradient(Schedule *schedule, Runs runs, bool by_
             experts[e] = {rows, cuts ? own : Range{0, 1}};
             atomicMax(&longest, experts[e].steps());
         } else if (e >= 0) {
-            schedule->bands[e] = {e, rows.begin, rows.begin + rows.count, 0};
+            schedule->bands[e] = band_of(e, rows, 0);
         }
         if (cuts && group <= runs.experts + 1)
             runs.first_run[group] = own.begin;

@@ -101,6 +101,11 @@ double sm90_tiled_microseconds(const void *device, const moe_matmul_args *args) 
     return PaddedCall<Plain>(device, *args).microseconds();
 }
 
+double sm90_gradient_microseconds(const void *device, const moe_matmul_wgrad_args *args) {
+    return least(PaddedCall<ByColumns>(device, *args).microseconds(),
+                 ByColumns::on_gemm(device, *args));
+}
+
 const sm90_pair sm90_tiled_matmul = pair_of<Plain>();
 const sm90_pair sm90_tiled_matmul_act = pair_of<ByRows<Activate, &Activate::Args::x>>();
 const sm90_pair sm90_tiled_matmul_act_grad =

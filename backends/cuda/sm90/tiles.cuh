@@ -12,10 +12,6 @@
  * hold a tile that an idle one could take. */
 constexpr int CLAIM_STEPS = 8;
 
-DEVICE Band band_of(int expert, Range rows, int first) {
-    return {expert, rows.begin, rows.begin + rows.count, first};
-}
-
 /* A whole warp asks together. Past the last, a band has no rows. */
 DEVICE Band row_band(const Chain &chain, int number) {
     if (chain.schedule)
@@ -57,7 +53,7 @@ DEVICE Tile row_tile(const Chain &chain, const Product &product, uint32_t number
 
 DEVICE Tile gradient_tile(const Chain &chain, uint32_t bands, uint32_t number) {
     const Product &product = chain.links[0];
-    const uint32_t expert_tiles = product.m_tiles * product.n_tiles;
+    const uint32_t expert_tiles = product.run_tiles();
     if (product.passes > 1) /* one for each of an expert's tiles */
         number = number % bands * expert_tiles + number / bands;
     const Band band = gradient_band(chain, int(number / expert_tiles));

@@ -3,11 +3,11 @@
 #ifndef MOE_SM90_WIDE_CUH
 #define MOE_SM90_WIDE_CUH
 
+#include "portable/products/tile.cuh"
 #include "product.cuh"
 
 /* Unrounded sums fill the staging boxes twice as fast, so they go in two rounds. */
 constexpr int WIDE_BOXES = TILE_BOXES / 2;
-constexpr int QUAD = 4;
 
 /* A box holds 64 lines of this many sums, along C's contiguous axis. */
 constexpr int BOX_FLOATS = BOX_ROW_BYTES / sizeof(float);

@@ -66,6 +66,7 @@ void advance_alone(const char *&address) {
 }
 
 inline uint4 load_shared(uint32_t from) { return nvidia::in_shared<uint4>(from); }
+inline uint32_t load_shared_element(uint32_t from) { return nvidia::in_shared<uint16_t>(from); }
 
 template <class Words>
 void store_shared(uint32_t to, Words words) {

@@ -5,15 +5,19 @@
 #include "models.h"
 
 template <bool TRANSPOSE>
-void load_matrices(uint32_t (&words)[4], const void *row) {
-    const nvidia::Elements *rows =
-        standin::exchange(nvidia::in_shared<nvidia::Elements>(standin::shared_address(row)));
+void load_matrices(uint32_t (&words)[4], uint32_t address) {
+    const nvidia::Elements *rows = standin::exchange(nvidia::in_shared<nvidia::Elements>(address));
     const int line = int(threadIdx.x % 32 / 4), column = int(threadIdx.x % 4 * 2);
     for (uint32_t &word : words) {
         word = TRANSPOSE ? rows[column][line] | uint32_t(rows[column + 1][line]) << 16
                          : rows[line][column] | uint32_t(rows[line][column + 1]) << 16;
         rows += 8;
     }
+}
+
+template <bool TRANSPOSE>
+void load_matrices(uint32_t (&words)[4], const void *row) {
+    load_matrices<TRANSPOSE>(words, standin::shared_address(row));
 }
 
 template <class T>

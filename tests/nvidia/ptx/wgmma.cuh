@@ -20,4 +20,9 @@ void wgmma(float *d, uint64_t a, uint64_t b, bool add) {
     nvidia::start_wgmma(nvidia::floats_of<T>(), N, d, {a, A == K_MAJOR}, {b, B == K_MAJOR}, add);
 }
 
+template <class T, int N, Major B>
+void wgmma(float *d, const uint32_t (&a)[4], uint64_t b, bool add) {
+    nvidia::start_wgmma(nvidia::floats_of<T>(), N, d, a, {b, B == K_MAJOR}, add);
+}
+
 #endif

@@ -72,10 +72,13 @@ __global__ void __launch_bounds__(THREADS)
         float sum = 0.0f;
         for (int share = thread; share < THREADS * N; share += lanes * N)
             sum += shares[share];
-        if (run.expert >= 0)
-            deliver(terms.dbias[run.expert], 0, columns.begin + thread, sum, terms.accumulate);
-        else
-            partials[int64_t(number) * terms.columns + columns.begin + thread] = sum;
+        const int column = columns.begin + thread;
+        if (run.expert >= 0) {
+            const AnyFloats out = terms.dbias[run.expert];
+            out.set(0, column, terms.accumulate ? out.get(0, column) + sum : sum);
+        } else {
+            partials[int64_t(number) * terms.columns + column] = sum;
+        }
     }
 }
 
@@ -120,6 +123,6 @@ moe_status enqueue_bias_gradient(const moe_launch *launch, const moe_matmul_wgra
                                : enqueue_runs<T, 1>(launch, terms, runs);
     });
     return status ? status
-                  : add_partials(launch, runs.after_tables(launch), runs, terms.dbias,
-                                 args.accumulate);
+                  : add_partials(launch, runs.after_tables(launch), terms.dbias.columns, runs,
+                                 terms.dbias, args.accumulate);
 }

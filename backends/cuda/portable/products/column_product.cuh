@@ -145,7 +145,7 @@ struct ColumnKernel {
                                device_of(launch).fault);
             });
         if (status == MOE_OK && division.split)
-            status = add_partials(launch, partials, division.runs, dw, args.accumulate);
+            status = add_partials(launch, partials, dw.columns, division.runs, dw, args.accumulate);
         return status ? status : enqueue_bias_gradient(launch, args);
     }
 

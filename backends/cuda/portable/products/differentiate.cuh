@@ -53,7 +53,8 @@ struct Differentiate : PlainEpilogue {
     moe_status conclude(const moe_launch *launch, const Args &args) const {
         if (scratch_floats(args) == 0)
             return MOE_OK;
-        return add_partials(launch, partials.data, runs_of(moe_tensor{}, pieces.count(), 1, false),
+        return add_partials(launch, partials.data, int(partials.stride),
+                            runs_of(moe_tensor{}, pieces.count(), 1, false),
                             vectors_of(args.dscale), false);
     }
 

@@ -28,11 +28,6 @@ DEVICE int next_stage(int stage) {
     return stage == RING_BYTES - STAGE_BYTES ? 0 : stage + STAGE_BYTES;
 }
 
-/* A loader multiplies a row's number by its bytes in 32 bits. */
-inline bool has_short_stride(const moe_tensor &operand) {
-    return operand.stride[operand.rank - 2] * moe_dtype_bytes(operand.dtype) <= UINT32_MAX;
-}
-
 /* Whether VectorLoader can read an operand, given with contiguous rows. */
 inline bool loads_in_vectors(const moe_tensor &operand) {
     return in_vectors(operand) && has_short_stride(operand);

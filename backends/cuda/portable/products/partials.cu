@@ -1,132 +1,178 @@
 /* A block takes consecutive elements of one expert's output, or of a few in turn if most have
  * nothing to add. Where there are many runs, several threads share the runs of each element, and
- * then add what they found. Where there are many elements, each thread has EACH of them in flight.
- */
+ * then add what they found. Where there are many elements, a thread takes a quad. */
 #include "partials.cuh"
 
 namespace {
 
 constexpr int THREADS = 256;
-constexpr int MOST_SHARERS = 32; /* leaves a sector of 32 bytes to each of them */
-constexpr int RUNS_ALONE = 16;   /* as many as one thread adds without help */
-constexpr int MOST_EACH = ADDED_BY_BLOCK / THREADS;
+constexpr int MOST_SHARERS = 32; /* leaves at least a sector to each of them */
 constexpr int MOST_IN_TURN = 32;
+
+/* The runs that a thread has in flight. */
+__host__ __device__ constexpr int batch_of(int n) { return n == 1 ? 16 : 6; }
 
 struct Addition {
     const float *partials;
     Matrices out;
     bool accumulate;
-    int stride;      /* between the rows of a partial */
-    int width;       /* threads that take different elements */
-    int in_turn;     /* experts of a block */
-    unsigned pieces; /* of an expert */
+    int stride;          /* between the rows of a partial */
+    int width = THREADS; /* threads that take different elements */
+    int in_turn = 1;     /* sums of a block */
+    unsigned pieces = 0; /* of a sum */
 };
 
-/* One thread's elements of a matrix, `width` apart. */
-template <int EACH>
-struct Spots {
-    int64_t first;
-    int rows[EACH];
-    unsigned columns[EACH];
+/* A thread's N elements of a row, as get_runs and set_runs take them. */
+template <int N>
+struct Spot {
+    static constexpr int step = 1;
+    int row, first, count;
 
-    DEVICE explicit Spots(const Addition &call)
-        : first(int64_t(block_number() % call.pieces) * call.width * EACH +
-                threadIdx.x % call.width),
-          rows{int(first / call.stride)}, columns{unsigned(first % call.stride)} {
+    DEVICE explicit Spot(const Addition &call) {
+        const int64_t number =
+            int64_t(block_number() % call.pieces) * call.width + threadIdx.x % call.width;
+        const unsigned spots = ceil_div(unsigned(call.out.columns), N);
+        row = int(number / spots), first = int(number % spots) * N;
+        count = row < call.out.rows ? call.out.columns - first : 0;
+    }
+
+    DEVICE bool has(int i) const { return i < count; }
+};
+
+template <int N>
+DEVICE void deliver(const Addition &call, const Spot<N> &spot, int expert, float (&sums)[N]) {
+    const AnyFloats out = call.out[expert];
+    if (call.accumulate) {
+        float old[N];
+        out.get_runs<1>(spot.row, spot, 0.0f, old);
 #pragma unroll
-        for (int i = 1; i < EACH; i++) {
-            rows[i] = rows[i - 1] + int((columns[i - 1] + call.width) / call.stride);
-            columns[i] = (columns[i - 1] + call.width) % call.stride;
-        }
+        for (int i = 0; i < N; i++)
+            sums[i] += old[i];
     }
+    N > 1 && call.out.vectors ? out.set_runs<N>(spot.row, spot, sums)
+                              : out.set_runs<1>(spot.row, spot, sums);
+}
 
-    DEVICE bool exists(int i, const Matrices &out) const {
-        return rows[i] < out.rows && int(columns[i]) < out.columns;
-    }
-};
-
-template <int EACH>
-DEVICE void sum_expert(const Addition &call, const Spots<EACH> &spots, int expert, Range own) {
-    __shared__ float shares[THREADS];
-    constexpr int BATCH = RUNS_ALONE / EACH;
-    const int width = call.width, step = THREADS / width;
+/* Adds every `step`th partial of these, whose elements are read RUN at a time. */
+template <int RUN, int N>
+DEVICE void add_some(const Addition &call, const Spot<N> &spot, Range partials, int step,
+                     float (&sums)[N]) {
+    constexpr int BATCH = batch_of(N);
     const int64_t elements = int64_t(call.out.rows) * call.stride;
-    float sums[EACH] = {};
+    const float *row = call.partials + partials.begin * elements + int64_t(spot.row) * call.stride;
 #pragma unroll 1
-    for (int run = threadIdx.x / width; run < own.count; run += BATCH * step) {
-        const float *from = call.partials + (own.begin + run) * elements + spots.first;
-        float parts[BATCH][EACH];
+    for (int left = spot.has(0) ? partials.count : 0; left > 0; left -= BATCH * step) {
+        float parts[BATCH][N] = {};
 #pragma unroll
-        for (int turn = 0; turn < BATCH; turn++, from += step * elements)
+        for (int turn = 0; turn < BATCH; turn++, row += step * elements)
+            if (turn * step < left)
+                get_runs<RUN>(row, spot, 0.0f, parts[turn]);
 #pragma unroll
-            for (int i = 0; i < EACH; i++)
-                parts[turn][i] = run + turn * step < own.count && spots.exists(i, call.out)
-                                     ? from[i * width]
-                                     : 0.0f;
-#pragma unroll
-        for (int i = 0; i < BATCH * EACH; i++)
-            sums[i % EACH] += parts[i / EACH][i % EACH];
+        for (int i = 0; i < BATCH * N; i++)
+            sums[i % N] += parts[i / N][i % N];
     }
-    if (EACH == 1 && width < THREADS) {
-        shares[threadIdx.x] = sums[0];
+}
+
+template <int N>
+DEVICE void add_up(const Addition &call, const Spot<N> &spot, PendingSum sum) {
+    __shared__ Vector<float, N> shares[THREADS];
+    const int width = call.width;
+    const Range own = after(sum.partials, int(threadIdx.x) / width);
+    float sums[N] = {};
+    N > 1 && call.stride % N == 0 ? add_some<N>(call, spot, own, THREADS / width, sums)
+                                  : add_some<1>(call, spot, own, THREADS / width, sums);
+    if (width < THREADS) {
+        shares[threadIdx.x] = Vector<float, N>::of(sums);
         __syncthreads();
         if (int(threadIdx.x) >= width)
             return;
-        for (int other = threadIdx.x + width; other < THREADS; other += width)
-            sums[0] += shares[other];
-    }
+        for (int other = threadIdx.x + width; other < THREADS; other += width) {
+            const Vector<float, N> share = shares[other];
 #pragma unroll
-    for (int i = 0; i < EACH; i++)
-        if (spots.exists(i, call.out))
-            deliver(call.out[expert], spots.rows[i], int(spots.columns[i]), sums[i],
-                    call.accumulate);
+            for (int i = 0; i < N; i++)
+                sums[i] += share[i];
+        }
+    }
+    if (spot.has(0))
+        deliver(call, spot, sum.expert, sums);
 }
 
 /* Taking experts IN_TURN costs half as many registers again. */
-template <int EACH, bool IN_TURN = false>
-__global__ void __launch_bounds__(THREADS) sum_partials(Addition call, Runs runs, uint32_t *fault) {
+template <int N, bool IN_TURN>
+__global__ void __launch_bounds__(FILLING_THREADS, 1)
+    sum_runs(Addition call, Runs runs, uint32_t *fault) {
     int expert = int(block_number() / call.pieces) * call.in_turn;
     const int end = least(expert + call.in_turn, runs.experts);
     /* It starts once the kernel before has awaited all before that, so the runs are final. */
     Range own = expert < end ? runs.find_runs(expert, fault) : Range{};
-    const Spots<EACH> spots(call);
+    const Spot<N> spot(call);
     await_earlier_kernels();
 #pragma unroll 1
     while (expert < end) {
         if (own.count > 1 || (own.count == 0 && !call.accumulate))
-            sum_expert(call, spots, expert, own);
+            add_up(call, spot, {expert, own});
         if (!IN_TURN || ++expert == end)
             return;
         own = runs.find_runs(expert, fault);
     }
 }
 
+template <int N>
+__global__ void __launch_bounds__(FILLING_THREADS, 1) sum_listed(Addition call, PendingSums list) {
+    const int number = int(block_number() / call.pieces);
+    const Spot<N> spot(call);
+    await_earlier_kernels();
+    const PendingSum sum = number < list.count ? list.sums[number] : PendingSum{};
+    if (sum.partials.count > 1)
+        add_up(call, spot, sum);
+}
+
+int64_t filling_threads(const moe_launch *launch) {
+    return int64_t(FILLING_THREADS) * device_of(launch).processors;
+}
+
+/* Divides this many sums, of at most `partials` in all, among threads. Returns whether those take
+ * quads, which they do if there are more elements than threads to fill the device. */
+bool divide(const moe_launch *launch, Addition &call, int64_t sums, int64_t partials) {
+    const auto spots = [&](int n) {
+        return call.out.rows * ceil_div(int64_t(call.out.columns), n);
+    };
+    const int64_t filling = filling_threads(launch);
+    int sharers = 1;
+    while (sharers < MOST_SHARERS && partials > sharers * batch_of(1) * sums)
+        sharers *= 2;
+    const bool quads = spots(1) >= ADDED_BY_BLOCK && spots(1) * sums * sharers > filling;
+    while (quads && sharers > 1 && spots(QUAD) * sums * sharers > 2 * filling)
+        sharers /= 2;
+    call.width = THREADS / sharers;
+    call.pieces = unsigned(ceil_div(spots(quads ? QUAD : 1), call.width));
+    return quads;
+}
+
 } // namespace
 
-moe_status add_partials(const moe_launch *launch, const float *partials, const Runs &runs,
-                        const Matrices &out, bool accumulate, int gap) {
-    const gpu_device &device = device_of(launch);
-    const int stride = out.columns + gap;
-    const int64_t elements = int64_t(out.rows) * stride;
-    /* A thread that has more elements has fewer runs in flight. */
-    const int64_t waits = least<int64_t>(
-        ceil_div(runs.likely() * MOST_EACH, int64_t(runs.experts) * RUNS_ALONE), MOST_EACH);
-    const int64_t filling = int64_t(FILLING_THREADS) * device.processors;
-    const bool many = elements >= MOST_EACH * THREADS && elements * runs.experts > waits * filling;
-    int sharers = 1;
-    while (!many && sharers < MOST_SHARERS && runs.limit > sharers * RUNS_ALONE * runs.experts)
-        sharers *= 2;
-    const int width = THREADS / sharers;
-    const int64_t pieces = ceil_div(elements, many ? width * MOST_EACH : width);
+moe_status add_partials(const moe_launch *launch, const float *partials, int stride,
+                        const Runs &runs, const Matrices &out, bool accumulate) {
+    Addition call = {partials, out, accumulate, stride};
+    const bool quads = divide(launch, call, runs.experts, runs.limit);
     /* Few experts are longer than the mean, and enough blocks must be left to fill the device. */
-    const bool rare = many && runs.first_run && int64_t(runs.length) * runs.experts > runs.rows;
-    const int in_turn =
-        rare ? int(least(ceil_div(pieces * runs.experts * THREADS, filling), MOST_IN_TURN)) : 1;
-    const Addition call = {partials, out, accumulate, stride, width, in_turn, unsigned(pieces)};
+    const int64_t pieces = call.pieces;
+    if (quads && call.width == THREADS && runs.first_run &&
+        int64_t(runs.length) * runs.experts > runs.rows)
+        call.in_turn = int(least(ceil_div(pieces * runs.experts * THREADS, filling_threads(launch)),
+                                 MOST_IN_TURN));
     return enqueue(launch,
-                   rare   ? sum_partials<MOST_EACH, true>
-                   : many ? sum_partials<MOST_EACH>
-                          : sum_partials<1>,
+                   call.in_turn > 1 ? sum_runs<QUAD, true>
+                   : quads          ? sum_runs<QUAD, false>
+                                    : sum_runs<1, false>,
                    grid_of(pieces * ceil_div(runs.experts, call.in_turn)), THREADS, 0, call, runs,
-                   device.fault);
+                   device_of(launch).fault);
+}
+
+moe_status add_partials(const moe_launch *launch, const float *partials, const PendingSums &list,
+                        const Matrices &out, bool accumulate) {
+    Addition call = {partials, out, accumulate, int(in_quads(out.columns))};
+    const bool quads = divide(launch, call, list.count, list.partials);
+    return enqueue(launch, quads ? sum_listed<QUAD> : sum_listed<1>,
+                   grid_of(int64_t(call.pieces) * list.count), THREADS, 0, call, list);
 }

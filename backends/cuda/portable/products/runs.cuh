@@ -31,28 +31,6 @@ DEVICE Run as_lane_has(Run run, int lane) {
             {shuffle(run.rows.begin, lane), shuffle(run.rows.count, lane)}};
 }
 
-/* `join` over the values of the earlier lanes, and over those of all. */
-template <class Join>
-DEVICE Scan<int> join_lanes(int value, Join join) {
-    value = warp_scan(value, WARP, join);
-    const int before = shuffle(value, (lane_id() - 1) & (WARP - 1));
-    return {lane_id() > 0 ? before : 0, shuffle(value, WARP - 1)};
-}
-
-/* Likewise over the block's threads. It is a barrier. */
-template <class Join>
-DEVICE Scan<int> join_threads(int value, Join join) {
-    __shared__ int totals[WARP];
-    const Scan<int> lanes = join_lanes(value, join);
-    __syncthreads();
-    if (lane_id() == 0)
-        totals[warp_id()] = lanes.total;
-    __syncthreads();
-    const Scan<int> warps =
-        join_lanes(unsigned(lane_id()) < blockDim.x / WARP ? totals[lane_id()] : 0, join);
-    return {join(shuffle(warps.before, warp_id()), lanes.before), warps.total};
-}
-
 /* The rows form experts + 2 groups: those before the first expert, each expert's, and the rest. */
 struct Runs {
     bool grouped; /* or else one expert owns every row, and there are no offsets and no tables */
@@ -85,7 +63,7 @@ struct Runs {
 
     /* A team of `size` threads goes through the offsets, and each `member` calls visit(group, its
      * rows, its runs) for one group a turn, which may be past the last. An offset is clamped to
-     * 0..R, to the last and to those before it. join_members is the team's join_lanes. */
+     * 0..R, to the last and to those before it. join_members is the team's lanes_scan. */
     template <class JoinMembers, class Visit>
     DEVICE void walk(int member, int size, JoinMembers join_members, uint32_t *fault,
                      Visit visit) const {
@@ -111,13 +89,13 @@ struct Runs {
 
     template <class Visit>
     DEVICE void walk_by_warp(uint32_t *fault, Visit visit) const {
-        const auto join = [](int value, auto pair) { return join_lanes(value, pair); };
+        const auto join = [](int value, auto pair) { return lanes_scan(value, pair); };
         walk(lane_id(), WARP, join, fault, visit);
     }
 
     template <class Visit>
     DEVICE void walk_by_block(uint32_t *fault, Visit visit) const {
-        const auto join = [](int value, auto pair) { return join_threads(value, pair); };
+        const auto join = [](int value, auto pair) { return block_scan(value, pair); };
         walk(int(threadIdx.x), int(blockDim.x), join, fault, visit);
     }
 

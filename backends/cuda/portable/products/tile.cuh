@@ -34,6 +34,11 @@ inline bool in_vectors(const moe_tensor &tensor) {
             tensor.shape[tensor.rank - 1] * moe_dtype_bytes(tensor.dtype) % VECTOR_BYTES == 0);
 }
 
+/* A loader multiplies a row's number by its bytes in 32 bits. */
+inline bool has_short_stride(const moe_tensor &operand) {
+    return operand.stride[operand.rank - 2] * moe_dtype_bytes(operand.dtype) <= UINT32_MAX;
+}
+
 /* A matrix with contiguous rows, or one for each expert. */
 struct Matrices {
     AnyFloats first;
@@ -205,7 +210,8 @@ DEVICE float *sum_at(int row, int column) {
 }
 
 /* The sums that lie together. */
-using Quad = Vector<float, 4>;
+constexpr int QUAD = 4;
+using Quad = Vector<float, QUAD>;
 
 /* Calls body(row, column) on this thread's quads of sums, which all have the same column. */
 template <int THREADS, class Body>

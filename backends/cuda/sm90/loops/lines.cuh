@@ -20,11 +20,6 @@ struct LineBoxes {
     static constexpr int BYTES = NINTHS + STEPS * STEP_NINTHS;
 };
 
-/* Whether Lines can read an operand with contiguous rows. */
-inline bool fits_lines(const moe_tensor &operand) {
-    return operand.stride[operand.rank - 2] * ELEMENT_BYTES <= UINT32_MAX;
-}
-
 /* A warp's COUNT lines of each step. A lane owns one of them, with another lane if there are 16.
  * The instructions here are most of a round's time, so what can be is worked out once. */
 template <int EDGE, int STEPS, int COUNT>

@@ -111,7 +111,7 @@ struct WgmmaLoops {
         return is_hopper(device) && dtype != MOE_F32;
     }
     static bool can_read(const moe_tensor &left, const moe_tensor &right) {
-        return fits_lines(left) && fits_lines(right);
+        return has_short_stride(left) && has_short_stride(right);
     }
 
     template <bool LEFT_ACROSS, bool, class Body>
