@@ -71,7 +71,7 @@ struct Scan {
     T before, total;
 };
 
-/* The sum, or another such join, over the earlier lanes and over all. */
+/* The sum, or another join that zero leaves alone, over the earlier lanes and over all. */
 template <class T, class Join = Add>
 DEVICE Scan<T> lanes_scan(T value, Join join = {}) {
     const T through = warp_scan(value, WARP, join), total = shuffle(through, WARP - 1);

@@ -26,7 +26,7 @@ extern const sm90_pair sm90_stream_matmul_wgrad;
 /* About how long sm90_tiled_matmul takes for a call that it accepts. */
 double sm90_tiled_microseconds(const void *device, const moe_matmul_args *args);
 
-/* Likewise the sooner of it and the GEMM, for a gradient. */
+/* Likewise the sooner of sm90_tiled_matmul_wgrad and the GEMM. */
 double sm90_gradient_microseconds(const void *device, const moe_matmul_wgrad_args *args);
 
 bool sm90_carries(void *device, const moe_kernel *kernel, const moe_op *op, const moe_kernel *own,

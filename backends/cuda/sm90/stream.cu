@@ -1,5 +1,5 @@
 /* The weight gradient of long experts whose matrices are narrow or unaligned. "stream.long" takes
- * the calls that it is expected to end soonest, and "stream.general" any.
+ * the calls that it is expected to end soonest, and "stream.general" is for pinning.
  *
  * A block's warps meet only at the barriers of a ring of stages:
  *
@@ -66,12 +66,12 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 using Args = moe_matmul_wgrad_args;
 
-/* Steps are counted in 31 bits, and bytes within a patch of dw in 32. */
+/* Bytes within a patch of dw are counted in 32 bits. */
 bool can_take(const void *device, const Args &args) {
     constexpr int64_t MOST = 1 << 24;
     return is_hopper(device) && is_16_bit(args.g) && moe_elements(&args.dw) > 0 &&
-           args.dw.shape[0] <= MOST && as_stored(args.dw).stride[1] <= MOST &&
-           has_short_stride(args.g) && has_short_stride(args.x);
+           as_stored(args.dw).stride[1] <= MOST && has_short_stride(args.g) &&
+           has_short_stride(args.x);
 }
 
 /* Spares most calls the estimate. Wide, aligned matrices are the GEMM's, and short experts would
@@ -130,7 +130,7 @@ Factor factor_of(const moe_tensor &rows, const moe_tensor &index, TilePieces pie
             .rows = all.rows,
             .safe_rows = uint32_t(all.rows - (low_bits(all.end) % VECTOR_BYTES ? near_end : 0)),
             .most_lead = LINE_BYTES - int(starts & -starts),
-            .aligned = starts % VECTOR_BYTES == 0,
+            .aligned = rows_aligned(rows, VECTOR_BYTES),
             .pieces = pieces};
 }
 

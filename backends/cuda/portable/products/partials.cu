@@ -5,7 +5,7 @@
 
 namespace {
 
-constexpr int THREADS = 256;
+constexpr int THREADS = ADDED_BY_BLOCK / QUAD;
 constexpr int MOST_SHARERS = 32; /* leaves at least a sector to each of them */
 constexpr int MOST_IN_TURN = 32;
 
@@ -100,7 +100,7 @@ DEVICE void add_up(const Addition &call, const Spot<N> &spot, PendingSum sum) {
 /* Taking experts IN_TURN costs half as many registers again. */
 template <int N, bool IN_TURN>
 __global__ void __launch_bounds__(FILLING_THREADS, 1)
-    sum_runs(Addition call, Runs runs, uint32_t *fault) {
+    sum_partials(Addition call, Runs runs, uint32_t *fault) {
     int expert = int(block_number() / call.pieces) * call.in_turn;
     const int end = least(expert + call.in_turn, runs.experts);
     /* It starts once the kernel before has awaited all before that, so the runs are final. */
@@ -162,9 +162,9 @@ moe_status add_partials(const moe_launch *launch, const float *partials, int str
         call.in_turn = int(least(ceil_div(pieces * runs.experts * THREADS, filling_threads(launch)),
                                  MOST_IN_TURN));
     return enqueue(launch,
-                   call.in_turn > 1 ? sum_runs<QUAD, true>
-                   : quads          ? sum_runs<QUAD, false>
-                                    : sum_runs<1, false>,
+                   call.in_turn > 1 ? sum_partials<QUAD, true>
+                   : quads          ? sum_partials<QUAD, false>
+                                    : sum_partials<1, false>,
                    grid_of(pieces * ceil_div(runs.experts, call.in_turn)), THREADS, 0, call, runs,
                    device_of(launch).fault);
 }

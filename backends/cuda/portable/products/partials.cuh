@@ -8,10 +8,10 @@
 /* Partials are added fastest if their rows are whole quads. */
 inline int64_t in_quads(int64_t columns) { return ceil_div(columns, QUAD) * QUAD; }
 
-/* Enqueues out[e] = the sum of the partials of expert e's runs, or out[e] += that. `partials` holds
- * a matrix for each run, from the kernel just before. They are shaped like those of `out`, but for
- * the `stride` of their rows, which are written whole. An expert with one run is left alone: that
- * kernel delivers it. */
+/* Enqueues out[e] = the sum of the partials of expert e's runs, or out[e] += that. `partials` is
+ * aligned to a quad, and holds a matrix for each run, from the kernel just before. They are shaped
+ * like those of `out`, but for the `stride` of their rows, which are written whole. An expert with
+ * one run is left alone: that kernel delivers it. */
 moe_status add_partials(const moe_launch *launch, const float *partials, int stride,
                         const Runs &runs, const Matrices &out, bool accumulate);
 

@@ -10,8 +10,9 @@
 
 namespace stream {
 
-/* Where the rows of A lie. The four that a math warp reads together are 32 bytes apart among the
- * banks. They start on a sector: one whose halves went to two would be read twice. */
+/* Where the rows of A lie. The four that AnyRows reads together are 32 bytes apart among the
+ * banks; the eight of AlignedRows meet in pairs. They start on a sector: one whose halves went to
+ * two would be read twice. */
 struct Slots {
     static constexpr int WIDEST = WIDEST_A, APART = LINE_BYTES, UNIT = SECTOR_BYTES;
     uint32_t first, pitch;

@@ -7,7 +7,7 @@
 namespace stream {
 
 /* How a lane reads its share of 16 columns of a slice. Columns past the tile's width may hold
- * anything: they reach no sum that is stored. */
+ * anything: they reach no sum that goes to dw. */
 struct AlignedRows {
     uint32_t start;
 

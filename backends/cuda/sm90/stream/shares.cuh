@@ -18,6 +18,7 @@ inline PendingSums pending_sums(const PendingSum *entries, int experts, int shar
     return {entries, count, count + shares - 1};
 }
 
+/* It clamps the offsets as Runs::walk does, and so does Share. */
 struct Line {
     const Gradient &call;
     int first_row = 0, last_row = call.steps.rows;
