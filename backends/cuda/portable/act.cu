@@ -1,13 +1,16 @@
 /* a = activation(h), on the rows that experts own. */
 #include "activation.cuh"
-#include "gate_rows.cuh"
+#include "gates.cuh"
 #include "kernels.h"
 #include "patches.cuh"
 
 namespace {
 
-template <int N>
-constexpr int COUNT = N > 1 ? 2 : 8;
+/* Single elements are bound by their instructions, so four share an address. */
+template <class T, int N>
+using OutputsOf = OutputsFor<T, N, 4>;
+
+constexpr int COUNT = 2; /* spots that a thread has in flight */
 
 template <class T>
 struct Act {
@@ -18,26 +21,31 @@ struct Act {
     uint32_t *fault;
 };
 
-template <class T, int N>
+template <class T, class Outputs>
 DEVICE void activate(const Act<T> &call, const Patch &patch) {
-    const GateRows<T, N> h(call.h, patch, call.activation.gate_layout, call.width);
-    const PatchRows<T> a = patch.rows_of(call.a, N);
-    patch.for_each_batch<COUNT<N>>([&](const auto &spots) {
-        Gates<N> gates[COUNT<N>];
+    const PatchRows<T> h = patch.whole_rows_of(call.h), a = patch.whole_rows_of(call.a);
+    const auto outputs = [&](Spot spot) {
+        return Outputs::of_row(call.activation.gate_layout, call.width,
+                               patch.first_column + spot.column);
+    };
+    patch.for_each_batch<COUNT>([&](const auto &spots) {
+        Gates<Outputs::N> gates[COUNT];
 #pragma unroll
-        for (int i = 0; i < COUNT<N>; i++)
-            gates[i] = h.load(spots[i]);
+        for (int i = 0; i < COUNT; i++) {
+            const Outputs own = outputs(spots[i]);
+            gates[i] = own.gates_of(own.read_h(h.at(spots[i].row, 0)));
+        }
         with_activation<sizeof(T) == 2>(call.activation, [&](auto activation) {
 #pragma unroll
             for (auto &[g, u] : gates)
 #pragma unroll
-                for (int j = 0; j < N; j++)
+                for (int j = 0; j < Outputs::N; j++)
                     g[j] = activation.value(g[j], u[j]);
         });
 #pragma unroll
-        for (int i = 0; i < COUNT<N>; i++)
-            if (T *to = a.at(spots[i].row, spots[i].column * N); spots[i].exists)
-                Vector<T, N>::of(gates[i].g).store(to);
+        for (int i = 0; i < COUNT; i++)
+            if (spots[i].exists)
+                outputs(spots[i]).write_a(a.at(spots[i].row, 0), gates[i].g);
     });
 }
 
@@ -45,7 +53,7 @@ template <class T, int N>
 __global__ void __launch_bounds__(TILE_THREADS, (N > 1 ? 4 : 5)) act(Act<T> call, Patches patches) {
     await_earlier_kernels();
     const Span owned = call.owned.find(call.fault);
-    patches.for_each([&](Patch whole) { activate<T, N>(call, whole.within(owned)); });
+    patches.for_each([&](Patch whole) { activate<T, OutputsOf<T, N>>(call, whole.within(owned)); });
 }
 
 template <class T, int N>
@@ -58,8 +66,8 @@ struct Job {
                              rows_of<T>(args.a),
                              owned_rows_of(args.offsets, rows),
                              device_of(launch).fault};
-        const Patches patches(rows, width / N, {COUNT<N>, rows_within_reach(args.h, args.a)},
-                              device_of(launch));
+        const Patches patches(rows, ceil_div(width, OutputsOf<T, N>::N),
+                              {COUNT, rows_within_reach(args.h, args.a)}, device_of(launch));
         return enqueue(launch, act<T, N>, patches.grid(), patches.threads, 0, call, patches);
     }
 };

@@ -1,7 +1,7 @@
 /* The gradient of scale[r] * activation(h[r]). dscale is f32 whatever the dtype, so the activation
  * never takes its fast form. */
 #include "activation.cuh"
-#include "gate_rows.cuh"
+#include "gates.cuh"
 #include "kernels.h"
 #include "row_sums.cuh"
 
@@ -17,29 +17,36 @@ struct ActGrad {
     uint32_t *fault;
 };
 
-constexpr int count_for(int length) { return length > 1 ? 1 : 4; }
-template <int N>
-constexpr int COUNT = count_for(N);
+/* Single elements go one to a spot, so that a warp writes a run of them. Spread over the row, they
+ * would split more sectors between warps, which costs more than their addresses do. */
+__host__ __device__ constexpr int count_for(int length) { return length > 1 ? 1 : 4; }
 
 /* Leaves the spots' terms of dscale in `terms`. */
 template <class T, int N>
 DEVICE void differentiate(const ActGrad<T> &call, const Patch &patch, float *terms) {
-    const GateRows<T, N> h(call.h, patch, call.activation.gate_layout, call.width);
-    const GateRows<T, N> dh(call.dh, patch, call.activation.gate_layout, call.width);
-    const PatchRows<T> da = patch.rows_of(call.da, N), scaled_a = patch.rows_of(call.scaled_a, N);
-    patch.for_each_batch<COUNT<N>>([&](const auto &spots) {
-        Gates<N> gates[COUNT<N>];
-        Vector<T, N> given[COUNT<N>];
-        float scale[COUNT<N>], scaled[COUNT<N>][N], term[COUNT<N>] = {};
+    using Outputs = OutputsFor<T, N, 1>;
+    constexpr int COUNT = count_for(N);
+    const PatchRows<T> h = patch.whole_rows_of(call.h), dh = patch.whole_rows_of(call.dh);
+    const PatchRows<T> da = patch.whole_rows_of(call.da),
+                       scaled_a = patch.whole_rows_of(call.scaled_a);
+    const auto outputs = [&](Spot spot) {
+        return Outputs::of_row(call.activation.gate_layout, call.width,
+                               patch.first_column + spot.column);
+    };
+    patch.for_each_batch<COUNT>([&](const auto &spots) {
+        Gates<N> gates[COUNT];
+        typename Outputs::Elements given[COUNT];
+        float scale[COUNT], scaled[COUNT][N], term[COUNT] = {};
 #pragma unroll
-        for (int i = 0; i < COUNT<N>; i++) {
-            gates[i] = h.load(spots[i]);
-            given[i] = Vector<T, N>::load(da.at(spots[i].row, spots[i].column * N));
+        for (int i = 0; i < COUNT; i++) {
+            const Outputs own = outputs(spots[i]);
+            gates[i] = own.gates_of(own.read_h(h.at(spots[i].row, 0)));
+            given[i] = own.read_a(da.at(spots[i].row, 0));
             scale[i] = call.scale ? call.scale[patch.first_row + spots[i].row] : 1.0f;
         }
         with_activation<false>(call.activation, [&](auto activation) {
 #pragma unroll
-            for (int i = 0; i < COUNT<N>; i++)
+            for (int i = 0; i < COUNT; i++)
 #pragma unroll
                 for (int j = 0; j < N; j++) {
                     const auto [a, dg, du] =
@@ -51,10 +58,10 @@ DEVICE void differentiate(const ActGrad<T> &call, const Patch &patch, float *ter
                 }
         });
 #pragma unroll
-        for (int i = 0; i < COUNT<N> && spots[i].exists; i++) {
-            dh.store(spots[i], gates[i]);
+        for (int i = 0; i < COUNT && spots[i].exists; i++) {
+            outputs(spots[i]).write_h(dh.at(spots[i].row, 0), gates[i]);
             if (call.scaled_a.data)
-                Vector<T, N>::of(scaled[i]).store(scaled_a.at(spots[i].row, spots[i].column * N));
+                outputs(spots[i]).write_a(scaled_a.at(spots[i].row, 0), scaled[i]);
             terms[spots[i].index] = term[i];
         }
     });

@@ -26,7 +26,7 @@ DEVICE Point gated_by_sigmoid(float g, float z, float dz) {
         const float t = fast_tanh(z), half = 0.5f * g, value = fmaf(half, t, half);
         return {value, fmaf(value, fmaf(-dz, t, dz), fmaf(0.5f, t, 0.5f))};
     } else {
-        const float tail = expf(-2.0f * fabsf(z)), large = __fdividef(1.0f, 1.0f + tail);
+        const float tail = expf(-2.0f * fabsf(z)), large = fast_reciprocal(1.0f + tail);
         const float small = tail * large, sigmoid = z >= 0.0f ? large : small;
         return {g * sigmoid, fmaf(g * small * large, 2.0f * dz, sigmoid)};
     }
@@ -47,7 +47,7 @@ struct Silu {
 DEVICE float tail_over_bell(float x) {
     constexpr float FIT[] = {0.035677176f, -0.157213479f, 0.206372038f, -0.0537012257f,
                              0.128571182f, 0.0999105275f, 0.120754443f, 0.119629264f};
-    const float t = __fdividef(1.0f, fmaf(0.3f, x, 1.0f));
+    const float t = fast_reciprocal(fmaf(0.3f, x, 1.0f));
     float sum = 0.0f;
 #pragma unroll
     for (const float term : FIT)

@@ -71,6 +71,12 @@ struct Patch {
         return {matrix[first_row] + int64_t(first_column) * length, uint32_t(matrix.stride)};
     }
 
+    /* Likewise, but from the rows' starts. */
+    template <class T>
+    DEVICE PatchRows<T> whole_rows_of(Rows<T> matrix) const {
+        return rows_of(matrix, 0);
+    }
+
     DEVICE Spot spot_at(uint32_t wanted) const {
         const uint32_t count = rows * width, index = least(wanted, count - 1);
         const auto row = uint32_t(uint64_t(2 * index) * reciprocal >> 32);

@@ -103,7 +103,7 @@ struct Differentiate : PlainEpilogue {
         const auto read = [&](int turn) {
             if (turn >= turns)
                 return;
-            next = share.read(h_row);
+            next = share.read_h(h_row);
             next_scale = scale ? scale[first_row + turn * step] : 1.0f;
             h_row += step * h.stride;
         };
