@@ -23,7 +23,7 @@ struct Act {
 
 template <class T, class Outputs>
 DEVICE void activate(const Act<T> &call, const Patch &patch) {
-    const PatchRows<T> h = patch.whole_rows_of(call.h), a = patch.whole_rows_of(call.a);
+    const PatchRows<T> h = patch.rows_of(call.h, 0), a = patch.rows_of(call.a, 0);
     const auto outputs = [&](Spot spot) {
         return Outputs::of_row(call.activation.gate_layout, call.width,
                                patch.first_column + spot.column);

@@ -26,22 +26,19 @@ template <class T, int N>
 DEVICE void differentiate(const ActGrad<T> &call, const Patch &patch, float *terms) {
     using Outputs = OutputsFor<T, N, 1>;
     constexpr int COUNT = count_for(N);
-    const PatchRows<T> h = patch.whole_rows_of(call.h), dh = patch.whole_rows_of(call.dh);
-    const PatchRows<T> da = patch.whole_rows_of(call.da),
-                       scaled_a = patch.whole_rows_of(call.scaled_a);
-    const auto outputs = [&](Spot spot) {
-        return Outputs::of_row(call.activation.gate_layout, call.width,
-                               patch.first_column + spot.column);
-    };
+    /* A spot's outputs are neighbours, so they lie like the first of a row that starts there. */
+    const Outputs outputs = Outputs::of_row(call.activation.gate_layout, call.width, 0);
+    const int of_h = call.activation.gate_layout == MOE_GATE_INTERLEAVED ? 2 * N : N;
+    const PatchRows<T> h = patch.rows_of(call.h, of_h), dh = patch.rows_of(call.dh, of_h);
+    const PatchRows<T> da = patch.rows_of(call.da, N), scaled_a = patch.rows_of(call.scaled_a, N);
     patch.for_each_batch<COUNT>([&](const auto &spots) {
         Gates<N> gates[COUNT];
         typename Outputs::Elements given[COUNT];
         float scale[COUNT], scaled[COUNT][N], term[COUNT] = {};
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            const Outputs own = outputs(spots[i]);
-            gates[i] = own.gates_of(own.read_h(h.at(spots[i].row, 0)));
-            given[i] = own.read_a(da.at(spots[i].row, 0));
+            gates[i] = outputs.gates_of(outputs.read_h(h.at(spots[i].row, spots[i].column * of_h)));
+            given[i] = outputs.read_a(da.at(spots[i].row, spots[i].column * N));
             scale[i] = call.scale ? call.scale[patch.first_row + spots[i].row] : 1.0f;
         }
         with_activation<false>(call.activation, [&](auto activation) {
@@ -59,9 +56,9 @@ DEVICE void differentiate(const ActGrad<T> &call, const Patch &patch, float *ter
         });
 #pragma unroll
         for (int i = 0; i < COUNT && spots[i].exists; i++) {
-            outputs(spots[i]).write_h(dh.at(spots[i].row, 0), gates[i]);
+            outputs.write_h(dh.at(spots[i].row, spots[i].column * of_h), gates[i]);
             if (call.scaled_a.data)
-                outputs(spots[i]).write_a(scaled_a.at(spots[i].row, 0), scaled[i]);
+                outputs.write_a(scaled_a.at(spots[i].row, spots[i].column * N), scaled[i]);
             terms[spots[i].index] = term[i];
         }
     });

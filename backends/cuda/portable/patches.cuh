@@ -6,6 +6,7 @@
 #define MOE_PORTABLE_PATCHES_CUH
 
 #include "divisor.cuh"
+#include "matrix.h"
 #include "slots.cuh"
 #include "tiling.cuh"
 
@@ -65,16 +66,11 @@ struct Patch {
         return {0, rows, 0, 0, columns, reciprocal_of(columns)};
     }
 
-    /* Of a matrix that has `length` elements for each vector. */
+    /* Of a matrix that has `length` elements for each vector; or with 0, from the rows' starts. */
     template <class T>
     DEVICE PatchRows<T> rows_of(Rows<T> matrix, int length) const {
-        return {matrix[first_row] + int64_t(first_column) * length, uint32_t(matrix.stride)};
-    }
-
-    /* Likewise, but from the rows' starts. */
-    template <class T>
-    DEVICE PatchRows<T> whole_rows_of(Rows<T> matrix) const {
-        return rows_of(matrix, 0);
+        const T *const first = matrix[first_row] + int64_t(first_column) * length;
+        return {(T *)settled(reinterpret_cast<const char *>(first)), uint32_t(matrix.stride)};
     }
 
     DEVICE Spot spot_at(uint32_t wanted) const {
