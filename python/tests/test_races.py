@@ -39,7 +39,9 @@ def test_the_gradient_of_long_narrow_experts(device, hidden, width):
     chosen = [(ids == expert).any(1) for expert in range(experts)]
     groups = g.float().split([int(mask.sum()) for mask in chosen])
     sums = [rows.T @ x[mask].float() for rows, mask in zip(groups, chosen, strict=True)]
-    assert torch.equal(torch.autograd.grad(out, w, g, retain_graph=True)[0], torch.stack(sums).bfloat16())
+    assert torch.equal(
+        torch.autograd.grad(out, w, g, retain_graph=True)[0], torch.stack(sums).bfloat16()
+    )
     assert_repeats(lambda: torch.autograd.grad(out, w, g, retain_graph=True), 50)
 
 

@@ -97,8 +97,8 @@ DEVICE void add_up(const Addition &call, const Spot<N> &spot, PendingSum sum) {
         deliver(call, spot, sum.expert, sums);
 }
 
-/* Taking experts IN_TURN costs half as many registers again. */
-template <int N, bool IN_TURN>
+/* Experts go in turn only in quads, and where no threads share an element. */
+template <int N>
 __global__ void __launch_bounds__(FILLING_THREADS, 1)
     sum_partials(Addition call, Runs runs, uint32_t *fault) {
     int expert = int(block_number() / call.pieces) * call.in_turn;
@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(FILLING_THREADS, 1)
     while (expert < end) {
         if (own.count > 1 || (own.count == 0 && !call.accumulate))
             add_up(call, spot, {expert, own});
-        if (!IN_TURN || ++expert == end)
+        if (N == 1 || ++expert == end)
             return;
         own = runs.find_runs(expert, fault);
     }
@@ -161,10 +161,7 @@ moe_status add_partials(const moe_launch *launch, const float *partials, int str
         int64_t(runs.length) * runs.experts > runs.rows)
         call.in_turn = int(least(ceil_div(pieces * runs.experts * THREADS, filling_threads(launch)),
                                  MOST_IN_TURN));
-    return enqueue(launch,
-                   call.in_turn > 1 ? sum_partials<QUAD, true>
-                   : quads          ? sum_partials<QUAD, false>
-                                    : sum_partials<1, false>,
+    return enqueue(launch, quads ? sum_partials<QUAD> : sum_partials<1>,
                    grid_of(pieces * ceil_div(runs.experts, call.in_turn)), THREADS, 0, call, runs,
                    device_of(launch).fault);
 }

@@ -46,6 +46,7 @@ class Tilings {
                  used = work.runs(INT32_MAX);
     const Operand g, x;
     const bool g_along_rows; /* of dw */
+    const bool accumulates;
 
     /* A slice's way through a block. The math warps and the loads overlap in part. */
     static double slice(const Tiling &tiling, const Operand &a, const Operand &b) {
@@ -59,11 +60,15 @@ class Tilings {
         return sqrt(math * math + loads * loads);
     }
 
-    /* An expert's end. */
+    /* The ends of a block's experts. Adding to dw waits for memory at every patch. */
     double finishing(const Tiling &tiling) const {
-        constexpr double SUM = 1.4e-4, SINGLE = 2.6e-5, SINGLE_ALONG_A = 4.8e-5;
+        constexpr double END = 0.055, SUM = 1.4e-4, SINGLE = 2.6e-5, SINGLE_ALONG_A = 4.8e-5,
+                         ADDED = 5e-4;
+        const double sums = double(tiling.a.length) * tiling.b.length, cuts = tiling.shares - 1;
         const double singles = tiling.g_is_a == g_along_rows ? SINGLE_ALONG_A : SINGLE;
-        return (SUM + !work.results.aligned * singles) * tiling.a.length * tiling.b.length;
+        const double each = END + (SUM + !work.results.aligned * singles) * sums;
+        return ((experts + cuts) * each + accumulates * most(used - cuts, 0) * ADDED * sums) /
+               tiling.shares;
     }
 
     /* Blocks keep to the order of the tokens as far as each expert has several. Every pass of the
@@ -80,7 +85,6 @@ class Tilings {
                          PARTIAL = 1.7e-6;
         const double passes = double(ceil_div(tiling.tiles() * tiling.shares, processors));
         const double groups = (rows / GROUP_ROWS + used / 2) / tiling.shares;
-        const double ends = (experts + tiling.shares - 1) / tiling.shares;
 
         /* Longer steps are fewer, but the first is awaited. */
         const double first_group = FIRST_COPY * GROUP_ROWS * (tiling.a.length + tiling.b.length);
@@ -91,7 +95,7 @@ class Tilings {
 
         const double busy = first_group * tiling.groups +
                             passes * (groups * (2 * slice(tiling, a, b) + STEP / tiling.groups) +
-                                      ends * (finishing(tiling) + STEP / 2));
+                                      finishing(tiling));
         const double moving = memory(tiling, a, b, passes);
         const double partials = tiling.shares - 1 + least(experts, tiling.shares - 1);
         tiling.microseconds = LAUNCH + sqrt(busy * busy + moving * moving) +
@@ -142,7 +146,7 @@ class Tilings {
 
     Tilings(const void *device, const moe_matmul_wgrad_args &args)
         : processors(device_of(device).processors), work(Workload::of(args)), g(args.g, rows),
-          x(args.x, rows), g_along_rows(is_transposed(args.dw)) {
+          x(args.x, rows), g_along_rows(is_transposed(args.dw)), accumulates(args.accumulate) {
         consider_as_a(g, x);
         consider_as_a(x, g);
     }

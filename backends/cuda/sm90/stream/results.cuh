@@ -13,14 +13,15 @@ constexpr int PATCH_N = 32;
 class Patch {
     /* These keep the banks apart. */
     static constexpr int PITCH_ALONG_A = WARP_COLUMNS + 4, PITCH_ALONG_B = PATCH_N + 8;
-    static_assert(most(PATCH_N * PITCH_ALONG_A, WARP_COLUMNS *PITCH_ALONG_B) == PATCH_FLOATS);
+    static_assert(PATCH_FLOATS == PATCH_N * PITCH_ALONG_A &&
+                  PATCH_FLOATS == WARP_COLUMNS * PITCH_ALONG_B);
 
     float *const floats;
     const bool along_a, accumulate;
     const Matrices &matrices;
     const AnyFloats out;
-    const uint32_t stride =
-        shuffle(uint32_t(out.stride), lane_id()); /* then an address is one step */
+    /* Behind a shuffle, an element's address takes one instruction. */
+    const uint32_t stride = shuffle(uint32_t(out.stride), lane_id());
 
     /* N elements at a time, to this corner. */
     template <int N, bool ALONG_A, class Element>
