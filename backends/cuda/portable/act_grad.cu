@@ -32,15 +32,20 @@ DEVICE void differentiate(const ActGrad<T> &call, const Patch &patch, float *ter
     const PatchRows<T> h = patch.rows_of(call.h, of_h), dh = patch.rows_of(call.dh, of_h);
     const PatchRows<T> da = patch.rows_of(call.da, N), scaled_a = patch.rows_of(call.scaled_a, N);
     patch.for_each_batch<COUNT>([&](const auto &spots) {
-        Gates<N> gates[COUNT];
+        typename Outputs::Inputs inputs[COUNT];
         typename Outputs::Elements given[COUNT];
         float scale[COUNT], scaled[COUNT][N], term[COUNT] = {};
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            gates[i] = outputs.gates_of(outputs.read_h(h.at(spots[i].row, spots[i].column * of_h)));
-            given[i] = outputs.read_a(da.at(spots[i].row, spots[i].column * N));
             scale[i] = call.scale ? call.scale[patch.first_row + spots[i].row] : 1.0f;
+            inputs[i] = outputs.read_h(h.at(spots[i].row, spots[i].column * of_h));
+            given[i] = outputs.read_a(da.at(spots[i].row, spots[i].column * N));
         }
+        /* Only now, as a load after this would not start until those before it had returned. */
+        Gates<N> gates[COUNT];
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            gates[i] = outputs.gates_of(inputs[i]);
         with_activation<false>(call.activation, [&](auto activation) {
 #pragma unroll
             for (int i = 0; i < COUNT; i++)
