@@ -36,8 +36,10 @@ foreach(sizes "H=4224 I=32" "H=4221 I=47" "H=3840 I=56" "H=2685 I=71" "H=2304 I=
 endforeach()
 moe_add_check(nvidia.stream nvidia:0 --kernel stream ${tiles}
   "matmul_wgrad +x_index T=12000 K=2 E=3 H=1500 I=8")
-moe_add_check(nvidia.narrow nvidia:1 --kernel stream.long
+moe_add_check(nvidia.narrow nvidia:1 SLOW --kernel stream.long
   "matmul_wgrad +x_index T=9000 K=4 E=9 H=285 I=42 routing=skewed")
+# A chain whose second product would alone be the tiled loop's.
+moe_add_check(nvidia.chain nvidia:1 SLOW "experts T=76 H=296 I=952 E=3 K=3 transposed=1")
 # What only many slots reach: a table that is summed apart, several tiles a block, and windows.
 moe_add_check(nvidia.slots nvidia:0 "plan T=20000 K=4 E=300" "plan T=20000 K=4 E=20 align=3"
   "plan_sorted T=5000 K=8 E=700 align=8 unrouted=5" "plan_sorted T=5000 K=8 E=9 bad=order")
