@@ -1,5 +1,5 @@
 /* Chooses the streamed gradient's tiles and shares, by the time that they would take. The constants
- * are fitted together. */
+ * are fitted together, but for ADDED, which is about two waits for memory at each patch. */
 #ifndef MOE_SM90_ESTIMATES_STREAM_TILES_CUH
 #define MOE_SM90_ESTIMATES_STREAM_TILES_CUH
 
