@@ -105,8 +105,8 @@ struct SingleOutputs {
         Elements g, u;
     };
 
-    uint32_t pitch,
-        to_up;        /* h's columns from one gate to the next, and to its up if there is one */
+    uint32_t pitch;   /* h's columns from one gate to the next */
+    uint32_t to_up;   /* and to its up, if there is one */
     int begin, count; /* the outputs that the threads share */
     int own, threads;
 

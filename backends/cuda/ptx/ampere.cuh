@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "access.cuh"
 #include "platform.h"
 
 /* ---- Multiplying ---- */
@@ -23,7 +24,7 @@ DEVICE void load_matrices(uint32_t (&words)[4], uint32_t address) {
 
 template <bool TRANSPOSE>
 DEVICE void load_matrices(uint32_t (&words)[4], const void *row) {
-    load_matrices<TRANSPOSE>(words, uint32_t(__cvta_generic_to_shared(row)));
+    load_matrices<TRANSPOSE>(words, shared_address(row));
 }
 
 #define MMA_AS(type)                                                                               \

@@ -149,7 +149,7 @@ Gradient describe(const gpu_device &device, const Args &args, const Tiling &tili
             .step_rows = Divisor(rows),
             .gap = (2 * m * n / (m + n) + rows / 2) / rows, /* a sum takes two elements' time */
             .dw = matrices_of(as_stored(args.dw)),
-            .a_along_rows = tiling.g_is_a == is_transposed(args.dw),
+            .a_along_rows = tiling.a_along_rows,
             .accumulate = bool(args.accumulate),
             .fault = device.fault};
 }

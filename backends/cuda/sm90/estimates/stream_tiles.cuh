@@ -5,13 +5,14 @@
 
 #include <initializer_list>
 
+#include "../gemm_setup.cuh"
 #include "../stream/layout.cuh"
 #include "workload.cuh"
 
 namespace stream {
 
 struct Tiling {
-    bool g_is_a;
+    bool g_is_a, a_along_rows; /* of dw */
     TilePieces a, b;
     int n, shares, groups;
     double microseconds = INFINITY;
@@ -30,7 +31,7 @@ class Tilings {
 
         Operand(const moe_tensor &stored, double rows)
             : width(int(stored.shape[1])), aligned(rows_aligned(stored, VECTOR_BYTES)),
-              splits_sectors(aligned && stored.stride[0] * ELEMENT_BYTES % SECTOR_BYTES != 0),
+              splits_sectors(aligned && !in_sectors(stored)),
               bytes(least(double(stored.shape[0]), rows) * width * ELEMENT_BYTES),
               repeats(most(rows / double(most(stored.shape[0], 1)) - 1, 0)) {}
 
@@ -65,7 +66,7 @@ class Tilings {
         constexpr double END = 0.055, SUM = 1.4e-4, SINGLE = 2.6e-5, SINGLE_ALONG_A = 4.8e-5,
                          ADDED = 5e-4;
         const double sums = double(tiling.a.length) * tiling.b.length, cuts = tiling.shares - 1;
-        const double singles = tiling.g_is_a == g_along_rows ? SINGLE_ALONG_A : SINGLE;
+        const double singles = tiling.a_along_rows ? SINGLE_ALONG_A : SINGLE;
         const double each = END + (SUM + !work.results.aligned * singles) * sums;
         return ((experts + cuts) * each + accumulates * most(used - cuts, 0) * ADDED * sums) /
                tiling.shares;
@@ -126,6 +127,7 @@ class Tilings {
     /* More tiles along A than it takes leave fewer partials. */
     void consider_as_a(const Operand &a, const Operand &b) {
         constexpr int FEWEST = 48; /* columns that either is cut to */
+        const bool g_is_a = &a == &g, a_along_rows = g_is_a == g_along_rows;
         int last = 0;
         for (const int n : WIDTHS) {
             const TilePieces across = even_pieces(b.width, ceil_div(int64_t(b.width), n), CHUNK);
@@ -135,9 +137,9 @@ class Tilings {
             const int64_t fewest = ceil_div(int64_t(a.width), most_columns(n));
             for (const int64_t count : {fewest, fewest + 1, most(2 * fewest, 3), 4 * fewest})
                 if (count == fewest || a.width >= count * FEWEST)
-                    consider_passes(
-                        {&a == &g, even_pieces(a.width, count, WARP_COLUMNS), across, n, 0, 0}, a,
-                        b);
+                    consider_passes({g_is_a, a_along_rows,
+                                     even_pieces(a.width, count, WARP_COLUMNS), across, n, 0, 0},
+                                    a, b);
         }
     }
 

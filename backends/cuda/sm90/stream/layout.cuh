@@ -10,6 +10,8 @@
 #ifndef MOE_SM90_STREAM_LAYOUT_CUH
 #define MOE_SM90_STREAM_LAYOUT_CUH
 
+#include <type_traits>
+
 #include "../boxes.cuh"
 #include "../hopper.cuh"
 #include "portable/products/partials.cuh"
@@ -24,11 +26,12 @@ constexpr int MATH_WARPS = 8, WARP_COLUMNS = 16, BAND_COLUMNS = MATH_WARPS * WAR
 
 /* wgmma's N, which is B's width rounded up to one of these. */
 constexpr int WIDTHS[] = {32, 48, 56, 72, 96, 120, 144};
-constexpr int WIDEST_A = 704, WIDEST_B = 144;
+constexpr int WIDEST_A = 704, WIDEST_B = WIDTHS[std::extent_v<decltype(WIDTHS)> - 1];
 
-/* Of A beside such an N, given that a thread has registers for 144 sums. */
+/* Of A beside such an N. */
 __host__ __device__ constexpr int most_columns(int n) {
-    return least(2 * 144 / n * BAND_COLUMNS, WIDEST_A);
+    constexpr int SUMS = 144; /* that a thread has registers for */
+    return least(2 * SUMS / n * BAND_COLUMNS, WIDEST_A);
 }
 
 /* ---- Steps ---- */
