@@ -37,6 +37,20 @@ DEVICE void shift_half_line(uint32_t first, uint32_t down, uint32_t next, int sh
                      shifted<uint16_t>(chunks[i], chunks[i + 1], shift));
 }
 
+/* Zeroes what follows the first `depth` elements of a line in their last slice, given the place of
+ * the chunk in which that starts. */
+DEVICE void clip_slice(uint32_t place, uint32_t depth) {
+    const uint32_t kept = depth % CHUNK;
+    const auto mask = [&](uint32_t word) {
+        return kept > 2 * word + 1 ? ~0u : kept > 2 * word ? 0xffffu : 0u;
+    };
+    const uint4 words = load_shared(place);
+    store_shared(place,
+                 uint4{words.x & mask(0), words.y & mask(1), words.z & mask(2), words.w & mask(3)});
+    if (depth / CHUNK % 2 == 0)
+        store_shared(place ^ VECTOR_BYTES, uint4{});
+}
+
 /* The low word of the descriptor of boxes that lie `apart`. It counts in units of 16 bytes. */
 DEVICE uint32_t descriptor_of(const void *boxes, uint32_t apart = BOX_BYTES) {
     return (shared_address(boxes) & 0x3ffff) >> 4 | apart >> 4 << 16;
@@ -48,6 +62,26 @@ DEVICE uint64_t slice_of(uint32_t descriptor, int slice) {
     constexpr uint32_t SLICE_BYTES = MAJOR == K_MAJOR ? 32 : 16 * BOX_ROW_BYTES;
     constexpr uint64_t SWIZZLE_128 = 1, EIGHT_ROWS = 8 * BOX_ROW_BYTES;
     return SWIZZLE_128 << 62 | EIGHT_ROWS >> 4 << 32 | (descriptor + slice * (SLICE_BYTES >> 4));
+}
+
+/* Starts to add the product of a box of A and N columns of B, as far as the `depth` goes. */
+template <class T, int N, Major A, Major B>
+DEVICE void multiply_box(float *sums, uint32_t a, uint32_t b, int depth) {
+    const auto multiply = [&](int count) {
+        wgmma_begin();
+#pragma unroll
+        for (int slice = 0; slice < count; slice++)
+            wgmma<T, N, A, B>(sums, slice_of<A>(a, slice), slice_of<B>(b, slice), true);
+        wgmma_commit();
+    };
+    if (depth > 3 * SLICE_DEPTH)
+        multiply(4);
+    else if (depth > 2 * SLICE_DEPTH)
+        multiply(3);
+    else if (depth > SLICE_DEPTH)
+        multiply(2);
+    else
+        multiply(1);
 }
 
 /* A thread's share of the sums for each box of B. */

@@ -25,12 +25,6 @@ inline bool chunked(const moe_tensor &tensor) {
            (mappable(tensor) && tensor.shape[tensor.rank - 1] % CHUNK == 0);
 }
 
-/* Whether rows start on sectors if the first does. The workspace must not hang on that address. */
-inline bool in_sectors(moe_tensor rows) {
-    rows.mem = {};
-    return rows_aligned(rows, SECTOR_BYTES);
-}
-
 /* Whether a bias, or each half of a paired one, can be read in words. An absent one can. */
 inline bool in_pairs(const moe_tensor &bias, bool paired) {
     return !moe_present(&bias) ||

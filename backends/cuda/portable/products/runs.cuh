@@ -43,6 +43,11 @@ struct Runs {
 
     DEVICE int expert_of(int group) const { return group <= experts ? group - 1 : -1; }
 
+    /* The rows of one of a group's runs. */
+    DEVICE Range piece(Range whole, int number) const {
+        return {whole.begin + number * length, least(length, whole.count - number * length)};
+    }
+
     /* A whole warp asks together. */
     DEVICE Run operator[](int run) const {
         if (!grouped)
@@ -175,10 +180,6 @@ struct Runs {
 
     DEVICE static Range entry(const int32_t *table, int group) {
         return {table[group], table[group + 1] - table[group]};
-    }
-
-    DEVICE Range piece(Range whole, int number) const {
-        return {whole.begin + number * length, least(length, whole.count - number * length)};
     }
 };
 

@@ -162,20 +162,11 @@ class Lines {
 
     /* Zeroes what follows the depth in its last slice. */
     DEVICE void clip() const {
-        const uint32_t chunk = uint32_t(columns) / CHUNK, kept = uint32_t(columns) % CHUNK;
-        const uint32_t place =
-            place_of(own(), chunk % BOX_CHUNKS) + chunk / BOX_CHUNKS * Boxes::STEP_BYTES;
-        const auto mask = [&](uint32_t word) {
-            return kept > 2 * word + 1 ? ~0u : kept > 2 * word ? 0xffffu : 0u;
-        };
+        const uint32_t chunk = uint32_t(columns) / CHUNK;
         sync_warp();
-        if (lane_id() >= COUNT)
-            return;
-        const uint4 words = load_shared(place);
-        store_shared(place, uint4{words.x & mask(0), words.y & mask(1), words.z & mask(2),
-                                  words.w & mask(3)});
-        if (chunk % 2 == 0)
-            store_shared(place ^ VECTOR_BYTES, uint4{});
+        if (lane_id() < COUNT)
+            clip_slice(place_of(own(), chunk % BOX_CHUNKS) + chunk / BOX_CHUNKS * Boxes::STEP_BYTES,
+                       columns);
     }
 
   public:

@@ -36,15 +36,7 @@ class WgmmaLoop : public WgmmaShape<WARPGROUPS> {
         uint32_t b = descriptor_of(boxes + Shape::LeftBoxes::BYTES);
 #pragma unroll 1
         for (depth = least(depth, STEPS * BOX); depth > 0; depth -= BOX) {
-#pragma unroll
-            for (int slice = 0; slice < SLICES; slice++) {
-                if (slice > 0 && slice * SLICE_DEPTH >= depth)
-                    break;
-                wgmma_begin();
-                wgmma<T, WIDTH, LEFT, RIGHT>(sums, slice_of<LEFT>(a, slice),
-                                             slice_of<RIGHT>(b, slice), true);
-                wgmma_commit();
-            }
+            multiply_box<T, WIDTH, LEFT, RIGHT>(sums, a, b, depth);
             a += Shape::LeftBoxes::STEP_BYTES >> 4, b += Shape::RightBoxes::STEP_BYTES >> 4;
         }
         wgmma_wait<0>();
