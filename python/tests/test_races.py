@@ -45,6 +45,24 @@ def test_the_gradient_of_long_narrow_experts(device, hidden, width):
     assert_repeats(lambda: torch.autograd.grad(out, w, g, retain_graph=True), 50)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("hidden", "width"), [(35, 1061), (200, 64), (323, 599), (1023, 620), (1024, 621), (2563, 203)]
+)
+def test_many_experts_with_unaligned_weights(device, hidden, width, transposed):
+    """Each block has several tiles, whose stages it refills while it shifts. The sums are exact."""
+    tokens, experts, top_k = 6000, 200, 5
+    ids = torch.rand(tokens, experts).topk(top_k).indices
+    x = torch.randint(-1, 2, (tokens, hidden)).bfloat16()
+    w = torch.randint(-1, 2, (experts, width, hidden)).bfloat16()
+    w = w.mT.contiguous().mT if transposed else w
+    plan = moe.plan(ids, experts)
+
+    sums = [x[(ids == expert).any(1)].float() @ w[expert].float().T for expert in range(experts)]
+    assert torch.equal(moe.matmul(x, w, plan), torch.cat(sums).bfloat16())
+    assert_repeats(lambda: [moe.matmul(x, w, plan)], 100)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(
     ("tokens", "hidden", "width", "experts", "top_k"),

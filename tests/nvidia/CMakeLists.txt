@@ -38,6 +38,14 @@ moe_add_check(nvidia.stream nvidia:0 --kernel stream ${tiles}
   "matmul_wgrad +x_index T=12000 K=2 E=3 H=1500 I=8")
 moe_add_check(nvidia.narrow nvidia:1 SLOW --kernel stream.long
   "matmul_wgrad +x_index T=9000 K=4 E=9 H=285 I=42 routing=skewed")
+# Streamed rows: either factor padded, more tiles than the blocks can list, and pieces that overlap.
+moe_add_check(nvidia.rows nvidia:0 --kernel stream "matmul_act T=300 K=4 E=4 H=267 I=203"
+  "matmul_act T=1300 K=1 E=1 H=139 I=203 transposed=1" "matmul T=1300 K=1 E=2 H=19 I=531"
+  "matmul T=1100 K=1 E=600 H=9 I=9")
+moe_add_check(nvidia.overlaps nvidia:1 --kernel stream "matmul T=1000 K=1 E=3 H=35 I=531"
+  "matmul_act T=1500 K=1 E=3 H=35 I=211 +bias" "matmul_act T=700 K=1 E=9 H=35 I=531 transposed=1")
+moe_add_check(nvidia.suited nvidia:1 SLOW --kernel stream.rows "matmul T=8000 K=1 E=3 H=9 I=531"
+  "matmul_act T=1000 K=2 E=12 H=323 I=299")
 # A chain whose second product would alone be the tiled loop's.
 moe_add_check(nvidia.chain nvidia:1 SLOW "experts T=76 H=296 I=952 E=3 K=3 transposed=1")
 # What only many slots reach: a table that is summed apart, several tiles a block, and windows.

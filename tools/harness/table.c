@@ -38,6 +38,7 @@
 #define MATMUL_ACT "matmul_act" LAYOUTS " {+|+|-}index {|+bias} {|-h}" ACTIVATIONS
 #define MATMUL_ACT_GRAD "matmul_act_grad" LAYOUTS " {+|+|-}index" \
                         " {|||-scale|-scaled_a|-dscale|-scale -scaled_a -dscale}" ACTIVATIONS
+#define STREAMED "{matmul {|skip_unowned=1}|matmul_act {|-h}" FUNCTIONS "}" LAYOUTS " {+|-}index {|+bias}"
 #define PRODUCT "{" MATMUL "|" WGRAD "|" MATMUL_ACT "|" MATMUL_ACT_GRAD "}"
 #define EXPERTS "experts" LAYOUTS INTS BIASES ACTIVATIONS
 #define EXPERTS_GRAD "experts_grad" LAYOUTS BIASES ACTIVATIONS SUMS
@@ -133,6 +134,9 @@ const family small_families[] = {
     {3, "matmul_wgrad" FLOATS " -dw -x -x_index +dbias {|+scale} {|+g_index} I={7|72}" SUMS},
     /* Shallow products that the GEMM's teams activate. */
     {8, "matmul_act" HALVES LAYOUTS " {|-h} {|+bias} H={8|35|72} I={64|67|136} K=1 counts=2,0,140"},
+    /* Streamed rows: every team, each count of boxes, and depths that end anywhere in a step. */
+    {16, STREAMED HALVES " H={7|49|64|80|131|200} I={31|72|91|185} K=1 counts={191,0,150|5,130}"
+         " {|shift=3|shift=8 pad=1} {||values=nan|lead=2 T=350|bad=index}"},
     /* Where only its left factor is unaligned, the GEMM shifts that. */
     {12, "{" MATMUL "|" MATMUL_ACT "|" MATMUL_ACT_GRAD "}" HALVES " transposed=1 H={9|67|131}"
          " I={8|72|136} K=1 counts={2,0,33|130,7} {|values=nan}"},
@@ -337,6 +341,11 @@ const family large_families[] = {
     {8, WGRAD HALVES " T=9000 K=4 {E=3|E=9 routing=skewed|E=150 routing=hot} {H=285 I=42|H=62 I=148}"
         " {||values=nan|unrouted=30}"},
     {1, "matmul_wgrad +x_index T=20000 K=3 E=9 H=1500 I=8"},
+    /* Streamed rows: unaligned weights that a tile or two read, and pieces that overlap. */
+    {8, STREAMED HALVES " T=2000 K=2 E=24 H=323 I=299 {||routing=skewed|values=nan}"},
+    {8, STREAMED HALVES " T=3000 K=2 E=4 H={35|48} I={531|536} {||unrouted=30 lead=2|shift=3}"},
+    {1, "matmul T=2000 K=2 E=24 H=323 I=599"},
+    {1, "matmul_act T=6000 K=2 E=4 H=42 I=637"},
     /* Tokens of several turns, and candidates beyond the room for them. */
     {12, "route" FLOATS " T=5 {E=1028 K=8|E=2305 K=33|E=4096 K=64|E=72 K=40|E=200 K=65|E=2048 K=256}" SCORES
          " {|+bias|values=ties|values=wild|replay=1 unrouted=20}"},

@@ -128,6 +128,25 @@ DEVICE void store_shared(uint32_t to, float2 pair) {
     asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(pair.x), "f"(pair.y) : "memory");
 }
 
+/* From shared to global memory, under a predicate. */
+#define COPY_OUT_IF(declaration, type, words)                                                      \
+    asm volatile("{\n\t.reg .pred p;\n\t.reg " declaration ";\n\tsetp.ne.u32 p, %2, 0;\n\t"        \
+                 "ld.shared" type " " words ", [%1];\n\t@p st.global" type " [%0], " words         \
+                 ";\n\t}" ::"l"(to),                                                               \
+                 "r"(from), "r"(uint32_t(condition))                                               \
+                 : "memory")
+
+template <int BYTES>
+DEVICE void copy_out_if(bool condition, void *to, uint32_t from) {
+    static_assert(BYTES == 16 || BYTES == 8 || BYTES == 2);
+    if constexpr (BYTES == 16)
+        COPY_OUT_IF(".b32 a, b, c, d", ".v4.b32", "{a, b, c, d}");
+    else if constexpr (BYTES == 8)
+        COPY_OUT_IF(".b32 a, b", ".v2.b32", "{a, b}");
+    else
+        COPY_OUT_IF(".b16 a", ".b16", "a");
+}
+
 /* A warp stores four 8x8 matrices of 16-bit elements. Each lane names one row of 16 bytes. */
 template <bool TRANSPOSE>
 DEVICE void store_matrices(uint32_t row, uint4 words) {

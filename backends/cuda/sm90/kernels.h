@@ -21,33 +21,34 @@ extern const sm90_pair sm90_tiled_matmul, sm90_tiled_matmul_wgrad, sm90_tiled_ma
     sm90_tiled_matmul_act_grad;
 extern const sm90_pair sm90_f32_matmul, sm90_f32_matmul_wgrad, sm90_f32_matmul_act,
     sm90_f32_matmul_act_grad;
-extern const sm90_pair sm90_stream_matmul_wgrad;
+extern const sm90_pair sm90_stream_matmul, sm90_stream_matmul_wgrad, sm90_stream_matmul_act;
 
-/* About how long sm90_tiled_matmul takes for a call that it accepts. */
+/* About how long sm90_tiled_matmul and sm90_stream_matmul take for a call that they accept. */
 double sm90_tiled_microseconds(const void *device, const moe_matmul_args *args);
+double sm90_streamed_microseconds(const void *device, const moe_matmul_args *args);
 
-/* Likewise the sooner of sm90_tiled_matmul_wgrad and the GEMM. */
-double sm90_gradient_microseconds(const void *device, const moe_matmul_wgrad_args *args);
+/* Likewise the sooner of the tiled loop and the GEMM, for a call that a streamed kernel takes. */
+double sm90_rival_microseconds(const void *device, const moe_op *op);
 
 bool sm90_carries(void *device, const moe_kernel *kernel, const moe_op *op, const moe_kernel *own,
                   const moe_op *rider);
 
 #define SM90_16_BIT(op)                                                                            \
     &sm90_tiled_##op.suited, &sm90_##op, &sm90_##op##_padded, &sm90_tiled_##op.general
+#define SM90_STREAMED(op) &sm90_stream_##op.suited, SM90_16_BIT(op), &sm90_stream_##op.general
 #define SM90_F32(op) &sm90_f32_##op.suited, &sm90_f32_##op.general
-#define SM90_PRODUCT(op) SM90_16_BIT(op), SM90_F32(op)
 
 /* The whole vtable. On other GPUs these kernels decline, and leave the portable ones. */
 #define HOPPER_SLOTS                                                                               \
     PORTABLE_MEMORY_SLOTS,                                                                         \
-        [MOE_OP_MATMUL] = GPU_SLOT(&sm90_matmul_skinny, SM90_16_BIT(matmul), &portable_matmul_dot, \
-                                   SM90_F32(matmul), PORTABLE_MATMUL_TILES),                       \
+        [MOE_OP_MATMUL] = GPU_SLOT(&sm90_matmul_skinny, SM90_STREAMED(matmul),                     \
+                                   &portable_matmul_dot, SM90_F32(matmul), PORTABLE_MATMUL_TILES), \
         [MOE_OP_MATMUL_WGRAD] =                                                                    \
-            GPU_SLOT(&sm90_stream_matmul_wgrad.suited, SM90_PRODUCT(matmul_wgrad),                 \
-                     &sm90_stream_matmul_wgrad.general, PORTABLE_MATMUL_WGRAD),                    \
-        [MOE_OP_MATMUL_ACT] = GPU_SLOT(SM90_PRODUCT(matmul_act), PORTABLE_MATMUL_ACT),             \
-        [MOE_OP_MATMUL_ACT_GRAD] =                                                                 \
-            GPU_SLOT(SM90_PRODUCT(matmul_act_grad), PORTABLE_MATMUL_ACT_GRAD),                     \
+            GPU_SLOT(SM90_STREAMED(matmul_wgrad), SM90_F32(matmul_wgrad), PORTABLE_MATMUL_WGRAD),  \
+        [MOE_OP_MATMUL_ACT] =                                                                      \
+            GPU_SLOT(SM90_STREAMED(matmul_act), SM90_F32(matmul_act), PORTABLE_MATMUL_ACT),        \
+        [MOE_OP_MATMUL_ACT_GRAD] = GPU_SLOT(SM90_16_BIT(matmul_act_grad),                          \
+                                            SM90_F32(matmul_act_grad), PORTABLE_MATMUL_ACT_GRAD),  \
         [MOE_OP_ROUTER] = GPU_SLOT(PORTABLE_ROUTER),                                               \
         [MOE_OP_EXPERTS] = GPU_SLOT(&sm90_experts_decode, ),                                       \
         [MOE_OP_LAYER] = GPU_SLOT(&sm90_layer_decode, )

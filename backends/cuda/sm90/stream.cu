@@ -109,9 +109,8 @@ int64_t accepts_suited(void *device, const moe_op *op) {
     if (!can_take(device, args) || !may_suit(args))
         return MOE_DECLINE;
     const Tilings tilings(device, args);
-    return tilings.beats(sm90_gradient_microseconds(device, &args))
-               ? scratch_bytes(tilings.best, args)
-               : MOE_DECLINE;
+    return tilings.beats(sm90_rival_microseconds(device, op)) ? scratch_bytes(tilings.best, args)
+                                                              : MOE_DECLINE;
 }
 
 Factor factor_of(const moe_tensor &rows, const moe_tensor &index, TilePieces pieces) {

@@ -93,7 +93,14 @@ constexpr sm90_pair pair_of() {
             General<Kind>::named("wgmma.general")};
 }
 
+template <class Kind>
+double sooner_of(const void *device, const moe_op *op) {
+    const auto &args = args_of<typename Kind::Args>(op);
+    return least(PaddedCall<Kind>(device, args).microseconds(), Kind::on_gemm(device, args));
+}
+
 using Plain = ByRows<Store, &Store::Args::x>;
+using Activated = ByRows<Activate, &Activate::Args::x>;
 
 } // namespace
 
@@ -101,13 +108,14 @@ double sm90_tiled_microseconds(const void *device, const moe_matmul_args *args) 
     return PaddedCall<Plain>(device, *args).microseconds();
 }
 
-double sm90_gradient_microseconds(const void *device, const moe_matmul_wgrad_args *args) {
-    return least(PaddedCall<ByColumns>(device, *args).microseconds(),
-                 ByColumns::on_gemm(device, *args));
+double sm90_rival_microseconds(const void *device, const moe_op *op) {
+    return op->code == MOE_OP_MATMUL       ? sooner_of<Plain>(device, op)
+           : op->code == MOE_OP_MATMUL_ACT ? sooner_of<Activated>(device, op)
+                                           : sooner_of<ByColumns>(device, op);
 }
 
 const sm90_pair sm90_tiled_matmul = pair_of<Plain>();
-const sm90_pair sm90_tiled_matmul_act = pair_of<ByRows<Activate, &Activate::Args::x>>();
+const sm90_pair sm90_tiled_matmul_act = pair_of<Activated>();
 const sm90_pair sm90_tiled_matmul_act_grad =
     pair_of<ByRows<Differentiate, &Differentiate::Args::g>>();
 const sm90_pair sm90_tiled_matmul_wgrad = pair_of<ByColumns>();

@@ -68,6 +68,16 @@ void advance_alone(const char *&address) {
 inline uint4 load_shared(uint32_t from) { return nvidia::in_shared<uint4>(from); }
 inline uint32_t load_shared_element(uint32_t from) { return nvidia::in_shared<uint16_t>(from); }
 
+template <int BYTES>
+void copy_out_if(bool condition, void *to, uint32_t from) {
+    struct alignas(BYTES) Bytes {
+        char each[BYTES];
+    };
+    standin::require(!condition || uintptr_t(to) % BYTES == 0, "a store is aligned to its size");
+    if (condition)
+        *static_cast<Bytes *>(to) = nvidia::in_shared<Bytes>(from);
+}
+
 template <class Words>
 void store_shared(uint32_t to, Words words) {
     nvidia::in_shared<Words>(to) = words;

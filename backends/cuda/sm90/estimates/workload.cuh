@@ -86,9 +86,10 @@ struct Workload {
 
     double sums() const { return double(gradient ? experts * height : rows) * double(width); }
 
+    static constexpr double BYTES = 3.1e6; /* that memory moves in a microsecond */
+
     /* Reading the factors, and moving the results' bytes this many times. */
     double streaming(double times) const {
-        constexpr double BYTES = 3.1e6;
         const double used = gradient ? 1 : runs(INT32_MAX) / double(experts);
         return (left.bytes() + used * right.bytes() + times * results.bytes()) / BYTES;
     }
@@ -97,6 +98,14 @@ struct Workload {
     double streaming() const {
         constexpr double TIMES[FINISHES] = {1, 1, 3, 2.5};
         return streaming(TIMES[finish]);
+    }
+
+    /* The left factor's rows that are read again, where they outgrow what L2 keeps beside the rest.
+     */
+    double rereading() const {
+        constexpr double KEPT = 2e7;
+        const double repeats = double(rows * depth) / left.elements - 1;
+        return most(repeats, 0) * most(left.bytes() - KEPT, 0) / BYTES;
     }
 
     /* Finding a tile's rows among the offsets. */
