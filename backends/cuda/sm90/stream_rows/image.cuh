@@ -1,9 +1,9 @@
 /* How a math warp's results reach rows of any alignment.
  *
  * Eight rows at a time pass through the warp's image, where each lies among the chunks as it does
- * in global memory. The four lanes that have a row's sums write its whole sectors as vectors, and
- * then what is left at its ends. Where pieces overlap, the sector that they share goes whole with
- * the one in which it begins. */
+ * in global memory. The four lanes that have a row's sums write it in vectors: all of it if it is
+ * aligned, or else its whole sectors, and then what is left at its ends. Where pieces overlap, the
+ * sector that they share goes whole with the one in which it begins. */
 #ifndef MOE_SM90_STREAM_ROWS_IMAGE_CUH
 #define MOE_SM90_STREAM_ROWS_IMAGE_CUH
 
@@ -17,9 +17,9 @@ DEVICE int row_lane() { return lane_id() % ROW_LANES; }
 
 /* A tensor with a row for each of the product's, in one or two halves of this width. */
 struct Results {
-    char *first;               /* ? */
-    uint32_t stride, half;     /* bytes */
-    bool in_words, in_sectors; /* how its lines are aligned */
+    char *first;              /* ? */
+    uint32_t stride, half;    /* bytes */
+    bool in_words, in_chunks; /* how its lines are aligned */
 
     static bool can_be(const moe_tensor &rows) {
         return !moe_present(&rows) || (is_16_bit(rows) && has_short_stride(rows));
@@ -29,7 +29,7 @@ struct Results {
         : first(data_of<char>(rows)), stride(uint32_t(rows.stride[0] * ELEMENT_BYTES)),
           half(width * ELEMENT_BYTES), in_words(rows_aligned(rows, sizeof(uint32_t)) &&
                                                 (rows.shape[1] == width || width % 2 == 0)),
-          in_sectors(rows_aligned(rows, SECTOR_BYTES) && width % SECTOR == 0) {}
+          in_chunks(rows_aligned(rows, VECTOR_BYTES) && width % CHUNK == 0) {}
 };
 
 /* Rounded pairs of columns of one row: a lane has one of each chunk. */
@@ -102,12 +102,13 @@ class Line {
     /* The lanes take half a box in a turn. A line starts anywhere, so it has a turn more than
      * those. */
     template <int HALVES = COUNT / HALF_LINE_CHUNKS>
-    DEVICE void write_sectors() const {
+    DEVICE void write_vectors() const {
         if constexpr (HALVES > 1)
             if (strip.columns.count <= (HALVES - 1) * HALF_BOX)
-                return write_sectors<HALVES - 1>();
-        const int own = row_lane() * VECTOR_BYTES, left = (end & -SECTOR_BYTES) - own;
-        const bool has_first = own >= SECTOR_BYTES || begin == 0;
+                return write_vectors<HALVES - 1>();
+        const int unit = tensor.in_chunks ? VECTOR_BYTES : SECTOR_BYTES;
+        const int own = row_lane() * VECTOR_BYTES, left = (end & -unit) - own;
+        const bool has_first = (own & -(strip.overlapped ? SECTOR_BYTES : unit)) >= begin;
         char *const to = sector + own;
 #pragma unroll
         for (int turn = 0; turn <= HALVES; turn++) {
@@ -120,13 +121,13 @@ class Line {
     /* Each goes as the quarters of its sector that it fills, and as up to three elements. */
     DEVICE void write_ends() const {
         const int quarter = row_lane() * QUARTER, element = row_lane() * ELEMENT_BYTES;
-        if (!tensor.in_sectors && !strip.overlapped) {
+        if (!tensor.in_chunks && !strip.overlapped) {
             const int head_end = begin > 0 ? least(end, SECTOR_BYTES) : 0;
             const int singles_end = least((begin + QUARTER - 1) & -QUARTER, head_end);
             write_if<QUARTER>(quarter >= begin && quarter + QUARTER <= head_end, quarter);
             write_if<ELEMENT_BYTES>(begin + element < singles_end, begin + element);
         }
-        if (!tensor.in_sectors && !strip.overlaps) {
+        if (!tensor.in_chunks && !strip.overlaps) {
             const int last_quarter = (end & -SECTOR_BYTES) + quarter,
                       last = (end & -QUARTER) + element;
             write_if<QUARTER>(last_quarter >= begin && last_quarter + QUARTER <= end, last_quarter);
@@ -140,7 +141,7 @@ class Line {
 template <class... Lines>
 DEVICE void write_lines(const Lines &...lines) {
     sync_warp();
-    (lines.write_sectors(), ...);
+    (lines.write_vectors(), ...);
     (lines.write_ends(), ...);
     sync_warp();
 }
