@@ -14,16 +14,14 @@ bool can_follow(const moe_matmul_args &down) {
            chunked(down.out) && !is_shifted(down.x, down.index);
 }
 
-/* Whether that is sooner than its `own` kernel, given that it needs no launch. */
+/* Whether that is sooner than its `own` kernel, given that it needs no launch. What the streamed
+ * product gains on the GEMM at aligned widths, a chain gains too. */
 bool should_follow(const void *device, const moe_matmul_args &down, const moe_kernel *own) {
-    const auto alone = own == &sm90_tiled_matmul.suited    ? sm90_tiled_microseconds
-                       : own == &sm90_stream_matmul.suited ? sm90_streamed_microseconds
-                                                           : nullptr;
-    if (!alone)
+    if (own != &sm90_tiled_matmul.suited && own != &sm90_stream_matmul.suited)
         return own == &sm90_matmul;
     const RowFactors rows = RowFactors::of(device, down);
-    return rows.acceptable() &&
-           rows.cut.microseconds - GemmTime::LAUNCH - GemmTime::SCHEDULE < alone(device, &down);
+    return rows.acceptable() && rows.cut.microseconds - GemmTime::LAUNCH - GemmTime::SCHEDULE <
+                                    sm90_tiled_microseconds(device, &down);
 }
 
 /* In the spare time of a weight gradient's epilogue. */

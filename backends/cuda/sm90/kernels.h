@@ -23,9 +23,8 @@ extern const sm90_pair sm90_f32_matmul, sm90_f32_matmul_wgrad, sm90_f32_matmul_a
     sm90_f32_matmul_act_grad;
 extern const sm90_pair sm90_stream_matmul, sm90_stream_matmul_wgrad, sm90_stream_matmul_act;
 
-/* About how long sm90_tiled_matmul and sm90_stream_matmul take for a call that they accept. */
+/* About how long sm90_tiled_matmul takes for a call that it could take. */
 double sm90_tiled_microseconds(const void *device, const moe_matmul_args *args);
-double sm90_streamed_microseconds(const void *device, const moe_matmul_args *args);
 
 /* Likewise the sooner of the tiled loop and the GEMM, for a call that a streamed kernel takes. */
 double sm90_rival_microseconds(const void *device, const moe_op *op);

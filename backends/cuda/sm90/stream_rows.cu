@@ -210,9 +210,5 @@ constexpr sm90_pair pair_of() {
 } // namespace
 } // namespace stream_rows
 
-double sm90_streamed_microseconds(const void *device, const moe_matmul_args *args) {
-    return stream_rows::Call<stream_rows::Storing>(device, *args).tilings().best.microseconds;
-}
-
 const sm90_pair sm90_stream_matmul = stream_rows::pair_of<stream_rows::Storing>();
 const sm90_pair sm90_stream_matmul_act = stream_rows::pair_of<stream_rows::Activating>();

@@ -6,7 +6,7 @@
 #include <initializer_list>
 
 #include "../stream_rows/tiling.cuh"
-#include "workload.cuh"
+#include "gemm_time.cuh"
 
 namespace stream_rows {
 
@@ -122,10 +122,13 @@ class Tilings {
     }
 
     /* Whether the best should end before a kernel of this estimate. Those are too low at short
-     * depths, and for results with h. */
+     * depths, and for results with h. An aligned activation would also have led a chain on the
+     * GEMM. */
     bool beats(double rival) const {
         constexpr double MARGINS[] = {0.9, 0.86, 0.99}, USUAL_DEPTH = 256, POWER = -0.055;
-        return best.microseconds < rival * MARGINS[work.finish] * pow(depth / USUAL_DEPTH, POWER);
+        const bool leads = shape.paired && !shape.shifts_a && !shape.shifts_b;
+        return best.microseconds + leads * (GemmTime::LAUNCH + GemmTime::SCHEDULE) <
+               rival * MARGINS[work.finish] * pow(depth / USUAL_DEPTH, POWER);
     }
 };
 
