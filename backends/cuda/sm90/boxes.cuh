@@ -3,6 +3,7 @@
 #define MOE_SM90_BOXES_CUH
 
 #include "portable/products/shift.cuh"
+#include "portable/warp.cuh"
 #include "ptx/access.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -19,7 +20,19 @@ DEVICE uint32_t box_offset(int row, int chunk) {
     return row * BOX_ROW_BYTES + ((chunk ^ (row & 7)) << 4);
 }
 
+/* The warpgroup that multiplies a box. */
+constexpr int TEAM_WARPS = 4, TEAM_THREADS = TEAM_WARPS * WARP;
+
 constexpr int HALF_LINE_CHUNKS = BOX_CHUNKS / 2;
+
+/* Stores the half of a line that begins `shift` elements into these chunks, at `first + down`. */
+DEVICE void store_shifted(uint32_t first, uint32_t down,
+                          const uint4 (&chunks)[HALF_LINE_CHUNKS + 1], int shift) {
+#pragma unroll
+    for (int i = 0; i < HALF_LINE_CHUNKS; i++)
+        store_shared((first ^ i * VECTOR_BYTES) + down,
+                     shifted<uint16_t>(chunks[i], chunks[i + 1], shift));
+}
 
 /* Moves half a line back by `shift` elements, in place. Its first chunk is at `first + down`, and
  * the one after its last at `next`. Another lane of the warp may have the OTHER_HALF. */
@@ -31,10 +44,7 @@ DEVICE void shift_half_line(uint32_t first, uint32_t down, uint32_t next, int sh
         chunks[i] = load_shared(i < HALF_LINE_CHUNKS ? (first ^ i * VECTOR_BYTES) + down : next);
     if (OTHER_HALF)
         sync_warp();
-#pragma unroll
-    for (int i = 0; i < HALF_LINE_CHUNKS; i++)
-        store_shared((first ^ i * VECTOR_BYTES) + down,
-                     shifted<uint16_t>(chunks[i], chunks[i + 1], shift));
+    store_shifted(first, down, chunks, shift);
 }
 
 /* Zeroes what follows the first `depth` elements of a line in their last slice, given the place of

@@ -8,8 +8,6 @@
 #include "tiles.cuh"
 #include "wide.cuh"
 
-constexpr int TEAM_WARPS = 4, TEAM_THREADS = TEAM_WARPS * WARP;
-
 /* The row of 16 bytes that a lane names, when its warp moves 16 x 16 elements between registers and
  * a box: the warp's 16 along m, and the first 16 along the other axis. */
 template <Major MAJOR>

@@ -19,9 +19,10 @@ constexpr int THREADS = MATH_THREADS + TEAM_THREADS;
 /* These share out the 128 registers that a thread has at launch. */
 constexpr int MATH_REGISTERS = 144, LOAD_REGISTERS = 80;
 
-template <class T, class Finish>
+template <class T, class Finisher>
 __global__ void __launch_bounds__(THREADS, 1)
-    multiply_stream(const __grid_constant__ RowCall call, const __grid_constant__ Finish finish) {
+    multiply_stream(const __grid_constant__ RowCall call,
+                    const __grid_constant__ Finisher finisher) {
     if (threadIdx.x < MOST_STAGES) {
         notes().stages[threadIdx.x].loaded.init(TEAM_THREADS);
         notes().stages[threadIdx.x].consumed.init(MATH_WARPS);
@@ -33,18 +34,18 @@ __global__ void __launch_bounds__(THREADS, 1)
     __syncthreads();
     if (warp < MATH_WARPS) {
         grow_registers<MATH_REGISTERS>();
-        Math<T, Finish>(call, finish, warp).run();
+        Math<T, Finisher>(call, finisher, warp).run();
     } else {
         shrink_registers<LOAD_REGISTERS>();
         Loads(call).run();
     }
 }
 
-bool needs_shift(const moe_tensor &stored, bool across, int64_t half) {
-    return across ? !rows_aligned(stored, VECTOR_BYTES) || half % CHUNK != 0 : !in_vectors(stored);
+bool needs_shift(const moe_tensor &stored, bool across, int64_t ups) {
+    return across ? !rows_aligned(stored, VECTOR_BYTES) || ups % CHUNK != 0 : !in_vectors(stored);
 }
 
-Factor factor_of(const moe_tensor &stored, bool across, int64_t half, uint32_t boxes,
+Factor factor_of(const moe_tensor &stored, bool across, int64_t ups, uint32_t boxes,
                  uint32_t spills) {
     const Matrices all = matrices_of(stored);
     const auto lead = reinterpret_cast<uintptr_t>(all.first.data) % SECTOR_BYTES;
@@ -53,13 +54,13 @@ Factor factor_of(const moe_tensor &stored, bool across, int64_t half, uint32_t b
             .lead = uint32_t(lead / ELEMENT_BYTES),
             .stride = uint32_t(all.first.stride),
             .expert_stride = all.expert_bytes / ELEMENT_BYTES,
-            .half = uint32_t(half),
-            .box_chunks = int((half ? HALF_BOX : BOX) / CHUNK * (across ? 1 : all.first.stride)),
+            .ups = uint32_t(ups),
+            .box_chunks = int((ups ? HALF_BOX : BOX) / CHUNK * (across ? 1 : all.first.stride)),
             .step_chunks = int(BOX_CHUNKS * (across ? all.first.stride : 1)),
             .whole_chunks = int((all.end - origin) / VECTOR_BYTES),
             .last_elements = int((all.end - origin) % VECTOR_BYTES / ELEMENT_BYTES),
             .across = across,
-            .shifted = needs_shift(stored, across, half),
+            .shifted = needs_shift(stored, across, ups),
             .boxes = boxes,
             .spills = spills};
 }
@@ -72,10 +73,10 @@ bool is_countable(const moe_tensor &stored) {
            (all.end - data_of<char>(stored)) / VECTOR_BYTES < MOST_CHUNKS;
 }
 
-template <class Finish>
+template <class Finisher>
 class Call {
-    using Args = typename Finish::Args;
-    static constexpr bool PAIRED = std::is_same_v<Finish, Activating>;
+    using Args = typename Finisher::Args;
+    static constexpr bool PAIRED = std::is_same_v<Finisher, Activating>;
 
     const gpu_device &device;
     const Args &given;
@@ -83,14 +84,14 @@ class Call {
     const Shape shape = shape_of();
 
     Shape shape_of() const {
-        const int width = int(work.width >> PAIRED);
+        const int width = int(work.width / (PAIRED ? 2 : 1));
         const bool across = is_transposed(given.w);
         return {.width = width,
                 .paired = PAIRED,
                 .across = across,
                 .shifts_a = needs_shift(given.x, false, 0),
-                .shifts_b = needs_shift(as_stored(given.w), across, PAIRED * width),
-                .in_sectors = in_sectors(given.*Finish::RESULT) && width % SECTOR == 0};
+                .shifts_b = needs_shift(as_stored(given.w), across, PAIRED ? width : 0),
+                .in_sectors = in_sectors(given.*Finisher::RESULT) && width % SECTOR == 0};
     }
 
     Args padded(const Tiling &tiling, Padding &padding) const {
@@ -103,14 +104,14 @@ class Call {
     }
 
     RowCall describe(const Args &args, const Tiling &tiling, const Memory &memory) const {
-        const RowOperands operands = Finish::Epilogue::operands_of(args);
+        const RowOperands operands = Finisher::Epilogue::operands_of(args);
         const moe_tensor &x = operands.x, &w = operands.w;
         const Runs runs = operands.runs(tiling.height);
         const int64_t tiles = int64_t(runs.limit) * tiling.pieces.count;
         const int64_t blocks = ceil_div(tiles, device.processors * MOST_TILES) * device.processors;
         return {.a = factor_of(x, false, 0, 0, memory.a_spills),
-                .b = factor_of(as_stored(w), shape.across, PAIRED * w.shape[1] / 2, memory.b_boxes,
-                               memory.b_spills),
+                .b = factor_of(as_stored(w), shape.across, PAIRED ? w.shape[1] / 2 : 0,
+                               memory.b_boxes, memory.b_spills),
                 .index = data_of<int32_t>(operands.index),
                 .source_rows = int(x.shape[0]),
                 .depth = int(work.depth),
@@ -127,8 +128,8 @@ class Call {
 
   public:
     static bool can_take(const void *device, const Args &args) {
-        return is_hopper(device) && is_16_bit(args.w) && Finish::suits(args) &&
-               Finish::Epilogue::operands_of(args).rows() > 0 && is_countable(args.x) &&
+        return is_hopper(device) && is_16_bit(args.w) && Finisher::suits(args) &&
+               Finisher::Epilogue::operands_of(args).rows() > 0 && is_countable(args.x) &&
                is_countable(as_stored(args.w));
     }
 
@@ -152,7 +153,7 @@ class Call {
     int64_t scratch_bytes(const Tiling &tiling) const {
         Padding padding(&device);
         const Args args = padded(tiling, padding);
-        const int64_t runs = Finish::Epilogue::operands_of(args).runs(tiling.height).limit;
+        const int64_t runs = Finisher::Epilogue::operands_of(args).runs(tiling.height).limit;
         return can_take(&device, args) && runs * tiling.pieces.count <= INT32_MAX / 2
                    ? padding.bytes()
                    : MOE_DECLINE;
@@ -167,18 +168,19 @@ class Call {
         if (const moe_status status = padding.enqueue_copies(launch))
             return status;
         return enqueue(launch,
-                       args.x.dtype == MOE_BF16 ? multiply_stream<bf16, Finish>
-                                                : multiply_stream<f16, Finish>,
-                       call.blocks.value, THREADS, memory.bytes(), call, Finish(args, shape.width));
+                       args.x.dtype == MOE_BF16 ? multiply_stream<bf16, Finisher>
+                                                : multiply_stream<f16, Finisher>,
+                       call.blocks.value, THREADS, memory.bytes(), call,
+                       Finisher(args, shape.width));
     }
 };
 
-template <class Finish>
+template <class Finisher>
 int64_t accepts_suited(void *device, const moe_op *op) {
-    const auto &args = args_of<typename Finish::Args>(op);
-    if (!Call<Finish>::can_take(device, args))
+    const auto &args = args_of<typename Finisher::Args>(op);
+    if (!Call<Finisher>::can_take(device, args))
         return MOE_DECLINE;
-    const Call<Finish> call(device, args);
+    const Call<Finisher> call(device, args);
     if (!call.may_suit())
         return MOE_DECLINE;
     const Tilings tilings = call.tilings();
@@ -186,25 +188,25 @@ int64_t accepts_suited(void *device, const moe_op *op) {
                                                               : MOE_DECLINE;
 }
 
-template <class Finish>
+template <class Finisher>
 int64_t accepts_any(void *device, const moe_op *op) {
-    const auto &args = args_of<typename Finish::Args>(op);
-    if (!Call<Finish>::can_take(device, args))
+    const auto &args = args_of<typename Finisher::Args>(op);
+    if (!Call<Finisher>::can_take(device, args))
         return MOE_DECLINE;
-    const Call<Finish> call(device, args);
+    const Call<Finisher> call(device, args);
     return call.scratch_bytes(call.tilings().best);
 }
 
-template <class Finish>
+template <class Finisher>
 moe_status run(const moe_launch *launch, const moe_op *op) {
-    return Call<Finish>(launch->device, args_of<typename Finish::Args>(op)).run(launch);
+    return Call<Finisher>(launch->device, args_of<typename Finisher::Args>(op)).run(launch);
 }
 
-template <class Finish>
+template <class Finisher>
 constexpr sm90_pair pair_of() {
-    constexpr size_t SIZE = sizeof(typename Finish::Args);
-    return {{"stream.rows", SIZE, accepts_suited<Finish>, run<Finish>},
-            {"stream.general", SIZE, accepts_any<Finish>, run<Finish>}};
+    constexpr size_t SIZE = sizeof(typename Finisher::Args);
+    return {{"stream.rows", SIZE, accepts_suited<Finisher>, run<Finisher>},
+            {"stream.general", SIZE, accepts_any<Finisher>, run<Finisher>}};
 }
 
 } // namespace

@@ -64,10 +64,7 @@ class Tilings {
     }
 
     void consider(Tiling tiling, const RunCount &runs) {
-        constexpr double LAUNCH = 4.8, UNEVEN = 0.2, SKEWED = 0.25;
-        constexpr int FEWEST_STAGES = 3;
-        if (Memory(shape, tiling).stages < FEWEST_STAGES)
-            return;
+        constexpr double LAUNCH = 4.8, UNEVEN = 0.2, DRAWN_SKEWED = 0.25;
         const double memory = moving(tiling.pieces);
         const auto given = [&](double count) {
             const double rounds =
@@ -77,8 +74,8 @@ class Tilings {
         };
         const double copied = (shape.shifts_a != tiling.shifts_a) * work.left.elements +
                               (shape.shifts_b != tiling.shifts_b) * work.right.elements;
-        tiling.microseconds = LAUNCH + (1 - SKEWED) * given(runs.even) +
-                              SKEWED * given(runs.skewed) + Workload::copying(copied);
+        tiling.microseconds = LAUNCH + (1 - DRAWN_SKEWED) * given(runs.even) +
+                              DRAWN_SKEWED * given(runs.skewed) + Workload::copying(copied);
         if (tiling.microseconds < best.microseconds)
             best = tiling;
     }
@@ -109,7 +106,7 @@ class Tilings {
     }
 
   public:
-    Tiling best = {0, {1, 1, 0}};
+    Tiling best = {0, {1, 1, 0}}; /* at first none, which would never end */
 
     Tilings(const gpu_device &device, const Workload &work, const Shape &shape)
         : processors(device.processors), work(work), shape(shape) {

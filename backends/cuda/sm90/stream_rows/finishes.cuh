@@ -1,6 +1,6 @@
 /* What a math warp does with a strip's sums, once they are rounded.
  *
- * A finish is made from its Args and the width of its outputs. It has suits(args), the portable
+ * A finisher is made from its Args and the width of its outputs. It has suits(args), the portable
  * Epilogue that does the same, its chief RESULT, and finish<T>(strip, sums). */
 #ifndef MOE_SM90_STREAM_ROWS_FINISHES_CUH
 #define MOE_SM90_STREAM_ROWS_FINISHES_CUH

@@ -17,8 +17,8 @@ DEVICE int row_lane() { return lane_id() % ROW_LANES; }
 
 /* A tensor with a row for each of the product's, in one or two halves of this width. */
 struct Results {
-    char *first;              /* ? */
-    uint32_t stride, half;    /* bytes */
+    char *first; /* ? */
+    uint32_t row_bytes, half_bytes;
     bool in_words, in_chunks; /* how its lines are aligned */
 
     static bool can_be(const moe_tensor &rows) {
@@ -26,9 +26,9 @@ struct Results {
     }
 
     Results(const moe_tensor &rows, int width)
-        : first(data_of<char>(rows)), stride(uint32_t(rows.stride[0] * ELEMENT_BYTES)),
-          half(width * ELEMENT_BYTES), in_words(rows_aligned(rows, sizeof(uint32_t)) &&
-                                                (rows.shape[1] == width || width % 2 == 0)),
+        : first(data_of<char>(rows)), row_bytes(uint32_t(rows.stride[0] * ELEMENT_BYTES)),
+          half_bytes(width * ELEMENT_BYTES), in_words(rows_aligned(rows, sizeof(uint32_t)) &&
+                                                      (rows.shape[1] == width || width % 2 == 0)),
           in_chunks(rows_aligned(rows, VECTOR_BYTES) && width % CHUNK == 0) {}
 };
 
@@ -78,14 +78,15 @@ class Line {
   public:
     DEVICE Line(const Results &tensor, const Strip &strip, int half, const Words<COUNT> &words)
         : tensor(tensor), strip(strip) {
-        const uint64_t start = reinterpret_cast<uint64_t>(tensor.first) + half * tensor.half +
+        const uint64_t start = reinterpret_cast<uint64_t>(tensor.first) + half * tensor.half_bytes +
                                uint32_t(strip.columns.begin * ELEMENT_BYTES) +
-                               uint64_t(uint32_t(strip.row)) * tensor.stride;
+                               uint64_t(uint32_t(strip.row)) * tensor.row_bytes;
         begin = int(start % SECTOR_BYTES);
         sector = reinterpret_cast<char *>(start & -uint64_t(SECTOR_BYTES));
         image = strip.place + half * strip.apart - (begin & VECTOR_BYTES);
         end = strip.exists ? begin + strip.columns.count * ELEMENT_BYTES : 0;
-        if (strip.overlaps)
+        if (strip.overlaps) /* with the sector in which the next piece begins, unless that starts it
+                             */
             end = (end - 1) & -SECTOR_BYTES;
 
         const uint32_t own = image + begin + row_lane() * sizeof(uint32_t);

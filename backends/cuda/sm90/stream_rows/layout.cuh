@@ -1,7 +1,7 @@
 /* What the streamed row product is asked to do, and how a block's shared memory is divided.
  *
  * A tile has up to three boxes of rows, A, by three of the weight, B. Both may have any alignment,
- * and so may the results. With a gate, each box of B has 32 gates and then their ups. */
+ * and so may the results. With paired gates, each box of B has 32 gates and then their ups. */
 #ifndef MOE_SM90_STREAM_ROWS_LAYOUT_CUH
 #define MOE_SM90_STREAM_ROWS_LAYOUT_CUH
 
@@ -12,16 +12,22 @@
 
 namespace stream_rows {
 
-/* A team is a warpgroup. Each that does math has a box of A, and one more does the loads. */
+/* Each team that does math has a box of A, and one more does the loads. */
 constexpr int BOXES = 3, EDGE = BOXES * BOX, HALF_BOX = BOX / 2;
-constexpr int TEAM_WARPS = 4, TEAM_THREADS = TEAM_WARPS * WARP, WARP_LINES = BOX / TEAM_WARPS;
+constexpr int WARP_LINES = BOX / TEAM_WARPS;
 constexpr int MATH_WARPS = BOXES * TEAM_WARPS, MATH_THREADS = MATH_WARPS * WARP;
+
+/* That so many columns of B take, or of each half if they are paired. */
+__host__ __device__ constexpr int boxes_for(int columns, bool paired) {
+    return ((paired ? 2 * columns : columns) + BOX - 1) >> log2_of(BOX);
+}
 
 /* ---- Factors ---- */
 
 constexpr int SECTOR = SECTOR_BYTES / ELEMENT_BYTES;
 
-/* A `shifted` factor lands in whole sectors, so each line of a box spills into one more. */
+/* A `shifted` factor lands in whole sectors, from the one in which a line begins. So each line
+ * needs a sector more, its spill. Split lines have two spills, after their last box. */
 constexpr int BOX_SPILL_BYTES = BOX * SECTOR_BYTES;
 
 /* Chunks are counted in 32 bits, with room past the end. */
@@ -33,7 +39,7 @@ struct Factor {
     uint32_t lead;      /* how far into that */
     uint32_t stride;
     int64_t expert_stride;
-    uint32_t half;               /* from the gates to the ups, in rows or columns; or 0 */
+    uint32_t ups;                /* from the gates to the ups, in rows or columns; or 0 */
     int box_chunks, step_chunks; /* from a box of B to the next, and from a step to the next */
     int whole_chunks;            /* from the origin to its end */
     int last_elements;           /* that follow those */
@@ -41,8 +47,10 @@ struct Factor {
     bool shifted;
     uint32_t boxes, spills; /* where they lie in a stage */
 
+    __host__ __device__ bool is_paired() const { return ups > 0; }
+
     /* Whether the halves of a line come from two places. Each then goes on in the next box. */
-    __host__ __device__ bool has_split_lines() const { return across && half > 0; }
+    __host__ __device__ bool has_split_lines() const { return across && is_paired(); }
 };
 
 /* In each team, a thread answers for half of a line of each box. The loads tell the math how far
@@ -59,7 +67,7 @@ struct ImageLayout {
 
     /* An odd number of chunks keeps the rows' banks apart. The lanes read past the ends, and a
      * tile's bias passes through too. */
-    ImageLayout(int columns, int halves)
+    constexpr ImageLayout(int columns, int halves)
         : apart((ceil_div(columns, HALF_BOX) * HALF_LINE_CHUNKS + 1) * VECTOR_BYTES),
           pitch(halves * apart | VECTOR_BYTES),
           bytes(most<uint32_t>(IMAGE_ROWS * pitch + BOX_ROW_BYTES, EDGE * sizeof(float))) {}
@@ -70,14 +78,15 @@ struct ImageLayout {
 /* Cuts the outputs into pieces. If these `overlap`, a tile also works out the next one's first
  * columns, and so can write whole the sectors that they share. */
 struct Pieces {
-    int width, length, overlap, count;
+    int width, overlap, length, count;
 
-    Pieces(int width, int count, int overlap) : width(width), overlap(count > 1 ? overlap : 0) {
-        length = ceil_div(ceil_div(width - this->overlap, count), SECTOR) * SECTOR;
-        this->count = ceil_div(width - this->overlap, length);
-    }
+    /* About so many. */
+    constexpr Pieces(int width, int wanted, int wanted_overlap)
+        : width(width), overlap(wanted > 1 ? wanted_overlap : 0),
+          length(ceil_div(width - overlap, wanted * SECTOR) * SECTOR),
+          count(ceil_div(width - overlap, length)) {}
 
-    int widest() const { return least(length + overlap, width); }
+    constexpr int widest() const { return least(length + overlap, width); }
 
     DEVICE Range operator[](int number) const {
         return {number * length, least(length + overlap, width - number * length)};

@@ -1,7 +1,8 @@
 /* The warps that fill the stages. Each copies 16 lines of every box, with eight lanes to a line.
  *
- * A shifted factor goes in whole sectors, as L2 is asked twice for one whose chunks part. Where a
- * line begins in a sector's second chunk, the chunks of each sector trade places: see shift.cuh. */
+ * A shifted factor goes in whole sectors, as L2 is asked twice for one whose chunks part. The first
+ * may begin before the tensor does. If a line begins in a second chunk, the lanes of a pair trade
+ * chunks. */
 #ifndef MOE_SM90_STREAM_ROWS_LOADS_CUH
 #define MOE_SM90_STREAM_ROWS_LOADS_CUH
 
@@ -31,7 +32,8 @@ struct Lane {
     const uint32_t thread = shuffle(threadIdx.x % TEAM_THREADS, lane_id());
     const int top = int(thread / WARP * WARP_LINES); /* its warp's first line */
     const int line = shuffle(top + int(thread % WARP / BOX_CHUNKS), lane_id());
-    const uint32_t place = shuffle(box_offset(line, int(thread % BOX_CHUNKS)), lane_id());
+    const uint32_t chunk = thread % BOX_CHUNKS;
+    const uint32_t place = shuffle(box_offset(line, int(chunk)), lane_id());
 };
 
 /* A lane's copies of one factor of a tile. The boxes of B lie alike, and evenly spaced, so the
@@ -46,17 +48,19 @@ class Copies {
 
     const Factor &factor;
     const Lane lane;
-    /* How far into the depth of a step the first of a box's copies may begin, and a spill. */
+    /* The least depth within a step that a copy can hold: the first of each box, and a spill.
+     * Across, that is its line. Else it is where its chunk begins, or its sector does at the
+     * greatest lead. */
     const int depth = shuffle(is_across()      ? lane.line
-                              : factor.shifted ? int(lane.thread & 6) * CHUNK - (SECTOR - 1)
-                                               : int(lane.thread % BOX_CHUNKS) * CHUNK,
+                              : factor.shifted ? int(lane.chunk & ~1u) * CHUNK - (SECTOR - 1)
+                                               : int(lane.chunk) * CHUNK,
                               lane_id());
     const int spill_depth = is_across() ? int(lane.thread / 2) : BOX - (SECTOR - 1);
 
-    /* A copy's chunk is one of these, and `passed` more, from the origin. */
+    /* A copy takes the chunk that is one of these plus `common` from the origin. */
     int chunks[KNOWN][COPIES], spills[BOXES];
-    int passed;
-    int reach;              /* past those of its own half lines */
+    int common;             /* the lane's place in a half line, and the steps so far */
+    int reach;              /* likewise, a chunk past all that its own half lines need */
     int boxes, spill_count; /* that the warp fills */
 
     DEVICE bool is_across() const { return IS_B && factor.across; }
@@ -75,11 +79,11 @@ class Copies {
             for (int i = 0; i < COPIES; i++)
                 body(box < boxes,
                      places[i % 2] + box * BOX_BYTES + i / 2 * BOX_CHUNKS * BOX_ROW_BYTES,
-                     chunks[box % KNOWN][i], passed + (IS_B ? box * factor.box_chunks : 0),
+                     chunks[box % KNOWN][i], common + (IS_B ? box * factor.box_chunks : 0),
                      depth >= rest - (is_across() ? i * LINES_AT_ONCE : 0));
 #pragma unroll
         for (int i = 0; i < BOXES; i++)
-            body(i < spill_count, spill + i * BOX_SPILL_BYTES, spills[i], passed,
+            body(i < spill_count, spill + i * BOX_SPILL_BYTES, spills[i], common,
                  spill_depth >= rest);
     }
 
@@ -96,7 +100,7 @@ class Copies {
         const int trade = factor.shifted ? lane.thread % 2 : 0;
         int firsts[KNOWN], furthest = 0;
         boxes = own_boxes, spill_count = !factor.shifted ? 0 : is_split() ? 2 : boxes;
-        leads = 0, passed = lane.thread % HALF_LINE_CHUNKS - trade;
+        leads = 0, common = lane.thread % HALF_LINE_CHUNKS - trade;
 #pragma unroll
         for (int box = 0; box < KNOWN; box++) {
             const int64_t start = start_of(box);
@@ -113,14 +117,13 @@ class Copies {
         for (int i = 0; i < BOXES; i++) {
             const int half = is_split() ? i % 2 : 1, box = is_split() ? boxes - 1 : i;
             spills[i] = (shuffle(firsts[i % KNOWN], (lane_id() & -2) + half) ^ trade) +
-                        HALF_LINE_CHUNKS - passed + (IS_B ? box * factor.box_chunks : 0);
+                        HALF_LINE_CHUNKS - common + (IS_B ? box * factor.box_chunks : 0);
         }
         reach = furthest + (IS_B ? (boxes - 1) * factor.box_chunks : 0) + BOX_CHUNKS;
     }
 
-    /* Starts those of the next step. Unless it is CAREFUL, all must lie within the factor. Else
-     * those that do not land as zeros, and it returns whether one is the chunk in which that ends.
-     */
+    /* Starts those of the next step. A CAREFUL request writes zeros for chunks that the factor does
+     * not fill, and returns whether it met the one in which that ends. */
     template <bool CAREFUL>
     DEVICE bool request(uint32_t stage, int rest) const {
         bool ends = false;
@@ -143,9 +146,9 @@ class Copies {
         });
     }
 
-    DEVICE bool needs_care() const { return reach > factor.whole_chunks - passed; }
+    DEVICE bool needs_care() const { return reach > factor.whole_chunks - common; }
 
-    DEVICE void advance() { passed += factor.step_chunks; }
+    DEVICE void advance() { common += factor.step_chunks; }
 };
 
 class Loads {
@@ -178,7 +181,7 @@ class Loads {
         });
         b.begin(boxes_of(call, tile, w.across ? 0 : lane.top), [&](int) {
             const uint32_t output =
-                tile.columns.begin + Column(w, 0, w.across ? along : line).in(w.half);
+                tile.columns.begin + Column(w, 0, w.across ? along : line).in(w.ups);
             return int64_t(tile.expert * w.expert_stride +
                            uint64_t(w.across ? line : output) * w.stride +
                            (w.lead + (w.across ? output : along)));

@@ -8,10 +8,10 @@
 
 namespace stream_rows {
 
-template <class T, class Finish>
+template <class T, class Finisher>
 class Math {
     const RowCall &call;
-    const Finish &finish;
+    const Finisher &finisher;
     const int warp, team = warp / TEAM_WARPS;
     const Shifter shifter;
     Turn turn;
@@ -148,7 +148,7 @@ class Math {
                                  .columns = tile.columns,
                                  .overlapped = overlaps && tile.piece > 0,
                                  .overlaps = overlaps && tile.piece + 1 < call.pieces.count};
-            finish.template finish<T>(strip, upper);
+            finisher.template finish<T>(strip, upper);
 #pragma unroll
             for (int i = 0; i < CHUNKS; i++)
                 upper[i] = lower[i];
@@ -156,8 +156,8 @@ class Math {
     }
 
   public:
-    DEVICE Math(const RowCall &call, const Finish &finish, int warp)
-        : call(call), finish(finish), warp(warp) {}
+    DEVICE Math(const RowCall &call, const Finisher &finisher, int warp)
+        : call(call), finisher(finisher), warp(warp) {}
 
     DEVICE void run() {
 #pragma unroll 1

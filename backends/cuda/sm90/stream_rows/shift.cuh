@@ -16,8 +16,9 @@ class Shifter {
     const uint32_t thread = shuffle(threadIdx.x % TEAM_THREADS, lane_id());
     const uint32_t own = shuffle(box_offset(thread / 2, thread % 2 * HALF_LINE_CHUNKS), lane_id());
 
-    /* Lanes that read the same places keep the banks apart. Thanks to the trade in the loads, those
-     * of even numbers hold the chunks that are wanted, whatever the lead. */
+    /* Of the six chunks that cover it, a half line that begins in the first wants 0 to 4. One that
+     * begins in the second wants 1 to 5, and has had each sector's traded: 1 0 3 2 5 4. So three of
+     * the five lie at the same places for all lanes, which keeps the banks apart. */
     template <class Meet>
     DEVICE static void shift(uint32_t first, uint32_t next, uint32_t lead, Meet meet) {
         const uint32_t fourth = first ^ 3 * VECTOR_BYTES;
@@ -27,10 +28,7 @@ class Shifter {
             load_shared(first ^ 2 * VECTOR_BYTES), load_shared(past ? next ^ VECTOR_BYTES : fourth),
             load_shared(next)};
         meet();
-#pragma unroll
-        for (int i = 0; i < HALF_LINE_CHUNKS; i++)
-            store_shared(first ^ i * VECTOR_BYTES,
-                         shifted<uint16_t>(chunks[i], chunks[i + 1], int(lead % CHUNK)));
+        store_shifted(first, 0, chunks, int(lead % CHUNK));
     }
 
   public:

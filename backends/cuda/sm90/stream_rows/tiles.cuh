@@ -62,8 +62,8 @@ struct Column {
     int half, at;
 
     DEVICE Column(const Factor &b, int box, int position)
-        : half(b.half > 0 ? position / HALF_BOX : 0),
-          at(b.half > 0 ? box * HALF_BOX + position % HALF_BOX : box * BOX + position) {}
+        : half(b.is_paired() ? position / HALF_BOX : 0),
+          at(b.is_paired() ? box * HALF_BOX + position % HALF_BOX : box * BOX + position) {}
 
     /* Given how far the halves are apart. */
     DEVICE uint32_t in(uint32_t apart) const { return half * apart + at; }
@@ -71,9 +71,7 @@ struct Column {
 
 /* The boxes of B that have any columns from this position on. */
 DEVICE int boxes_of(const RowCall &call, const Tile &tile, int position = 0) {
-    const int paired = call.b.half > 0;
-    const int columns = tile.columns.count - Column(call.b, 0, position).at;
-    return (columns * (1 + paired) + BOX - 1) >> log2_of(BOX);
+    return boxes_for(tile.columns.count - Column(call.b, 0, position).at, call.b.is_paired());
 }
 
 } // namespace stream_rows

@@ -11,10 +11,10 @@ struct Shape {
     int width;               /* of its outputs, or of either half */
     bool paired, across;     /* B */
     bool shifts_a, shifts_b; /* unless they are copied */
-    bool in_sectors;         /* its results */
+    bool in_sectors;         /* its results, if their first row is */
 
-    bool has_split_lines() const { return paired && across; }
-    int boxes(const Pieces &pieces) const { return ceil_div(pieces.widest() << paired, BOX); }
+    constexpr bool has_split_lines() const { return paired && across; }
+    constexpr int boxes(const Pieces &pieces) const { return boxes_for(pieces.widest(), paired); }
 };
 
 struct Tiling {
@@ -25,25 +25,28 @@ struct Tiling {
 };
 
 struct Memory {
-    uint32_t b_boxes, a_spills, b_spills, stage_bytes; /* where they lie in a stage, and its end */
+    static constexpr int BYTES = 226 << 10; /* all but those of block_scan */
+    static constexpr int FEWEST_STAGES = 3; /* to multiply, to shift and to load */
+
     ImageLayout image;
+    uint32_t b_boxes, a_spills, b_spills, stage_bytes; /* where they lie in a stage, and its end */
     int stages;
 
-    Memory(const Shape &shape, const Tiling &tiling)
-        : image(tiling.pieces.widest(), 1 + shape.paired) {
-        constexpr int BYTES = 226 << 10; /* all but those of block_scan */
-        const int rows = tiling.height / BOX, columns = shape.boxes(tiling.pieces);
-        b_boxes = rows * BOX_BYTES;
-        a_spills = b_boxes + columns * BOX_BYTES;
-        b_spills = a_spills + tiling.shifts_a * rows * BOX_SPILL_BYTES;
-        stage_bytes =
-            b_spills + tiling.shifts_b * (shape.has_split_lines() ? 2 : columns) * BOX_SPILL_BYTES;
-        stages = least(int((BYTES - fixed_bytes()) / stage_bytes), MOST_STAGES);
-    }
+    constexpr Memory(const Shape &shape, const Tiling &tiling)
+        : image(tiling.pieces.widest(), 1 + shape.paired), b_boxes(tiling.height / BOX * BOX_BYTES),
+          a_spills(b_boxes + shape.boxes(tiling.pieces) * BOX_BYTES),
+          b_spills(a_spills + tiling.shifts_a * (tiling.height / BOX) * BOX_SPILL_BYTES),
+          stage_bytes(b_spills + tiling.shifts_b *
+                                     (shape.has_split_lines() ? 2 : shape.boxes(tiling.pieces)) *
+                                     BOX_SPILL_BYTES),
+          stages(least(int((BYTES - fixed_bytes()) / stage_bytes), MOST_STAGES)) {}
 
-    size_t fixed_bytes() const { return sizeof(Notes) + MATH_WARPS * image.bytes; }
-    size_t bytes() const { return fixed_bytes() + stages * stage_bytes; }
+    constexpr size_t fixed_bytes() const { return sizeof(Notes) + MATH_WARPS * image.bytes; }
+    constexpr size_t bytes() const { return fixed_bytes() + stages * stage_bytes; }
 };
+static_assert(Memory({EDGE / 2, true}, {EDGE, {EDGE / 2, 1, 0}, true, true}).stages >=
+                  Memory::FEWEST_STAGES,
+              "the largest tiling fits");
 
 } // namespace stream_rows
 
