@@ -1,5 +1,5 @@
-/* matmul and matmul_act, where they are narrow or unaligned. "stream.rows" takes the
- * calls that it is expected to end soonest, and "stream.general" is for pinning.
+/* matmul and matmul_act, where they are narrow or unaligned. "stream.rows" takes the calls that it
+ * is expected to end soonest, and "stream.general" is for pinning.
  *
  * A block stays on its processor, and its warps meet at the barriers of a ring of stages:
  *

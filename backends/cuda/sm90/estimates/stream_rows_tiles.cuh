@@ -88,8 +88,7 @@ class Tilings {
                 consider({runs.height, pieces, a > 0, b > 0}, runs);
     }
 
-    /* The fewest pieces for three boxes or two, and as many as fill the last round of the blocks.
-     */
+    /* The fewest pieces for three boxes or two, and as many as fill the blocks' last round. */
     void consider_pieces(const RunCount &runs, int overlap) {
         const auto fewest = [&](int boxes) {
             return most(ceil_div(shape.width - overlap, (boxes * BOX >> shape.paired) - overlap),

@@ -85,8 +85,8 @@ class Line {
         sector = reinterpret_cast<char *>(start & -uint64_t(SECTOR_BYTES));
         image = strip.place + half * strip.apart - (begin & VECTOR_BYTES);
         end = strip.exists ? begin + strip.columns.count * ELEMENT_BYTES : 0;
-        if (strip.overlaps) /* with the sector in which the next piece begins, unless that starts it
-                             */
+        /* It takes the sector in which the next piece begins, unless that piece starts it. */
+        if (strip.overlaps)
             end = (end - 1) & -SECTOR_BYTES;
 
         const uint32_t own = image + begin + row_lane() * sizeof(uint32_t);
