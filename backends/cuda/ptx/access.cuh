@@ -128,7 +128,7 @@ DEVICE void store_shared(uint32_t to, float2 pair) {
     asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(pair.x), "f"(pair.y) : "memory");
 }
 
-/* From shared to global memory, under a predicate. */
+/* From shared to global memory. Only the store is under the predicate. */
 #define COPY_OUT_IF(declaration, type, words)                                                      \
     asm volatile("{\n\t.reg .pred p;\n\t.reg " declaration ";\n\tsetp.ne.u32 p, %2, 0;\n\t"        \
                  "ld.shared" type " " words ", [%1];\n\t@p st.global" type " [%0], " words         \

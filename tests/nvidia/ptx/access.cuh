@@ -74,8 +74,9 @@ void copy_out_if(bool condition, void *to, uint32_t from) {
         char each[BYTES];
     };
     standin::require(!condition || uintptr_t(to) % BYTES == 0, "a store is aligned to its size");
+    const Bytes loaded = nvidia::in_shared<Bytes>(from);
     if (condition)
-        *static_cast<Bytes *>(to) = nvidia::in_shared<Bytes>(from);
+        *static_cast<Bytes *>(to) = loaded;
 }
 
 template <class Words>
