@@ -65,7 +65,7 @@ def successors(code, at):
     if name.startswith("BRA"):
         *conditions, target = operands.split(", ")
         yield int(target, 16) // 16
-        if not (guard or conditions or name != "BRA"):
+        if name == "BRA" and not guard and not conditions:
             return
     if at + 1 < len(code) and (name != "EXIT" or guard or operands):
         yield at + 1

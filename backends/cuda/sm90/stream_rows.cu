@@ -175,26 +175,18 @@ class Call {
     }
 };
 
-template <class Finisher>
-int64_t accepts_suited(void *device, const moe_op *op) {
+template <class Finisher, bool ONLY_SUITED>
+int64_t accepts(void *device, const moe_op *op) {
     const auto &args = args_of<typename Finisher::Args>(op);
     if (!Call<Finisher>::can_take(device, args))
         return MOE_DECLINE;
     const Call<Finisher> call(device, args);
-    if (!call.may_suit())
+    if (ONLY_SUITED && !call.may_suit())
         return MOE_DECLINE;
     const Tilings tilings = call.tilings();
-    return tilings.beats(sm90_rival_microseconds(device, op)) ? call.scratch_bytes(tilings.best)
-                                                              : MOE_DECLINE;
-}
-
-template <class Finisher>
-int64_t accepts_any(void *device, const moe_op *op) {
-    const auto &args = args_of<typename Finisher::Args>(op);
-    if (!Call<Finisher>::can_take(device, args))
+    if (ONLY_SUITED && !tilings.beats(sm90_rival_microseconds(device, op)))
         return MOE_DECLINE;
-    const Call<Finisher> call(device, args);
-    return call.scratch_bytes(call.tilings().best);
+    return call.scratch_bytes(tilings.best);
 }
 
 template <class Finisher>
@@ -205,8 +197,8 @@ moe_status run(const moe_launch *launch, const moe_op *op) {
 template <class Finisher>
 constexpr sm90_pair pair_of() {
     constexpr size_t SIZE = sizeof(typename Finisher::Args);
-    return {{"stream.rows", SIZE, accepts_suited<Finisher>, run<Finisher>},
-            {"stream.general", SIZE, accepts_any<Finisher>, run<Finisher>}};
+    return {{"stream.rows", SIZE, accepts<Finisher, true>, run<Finisher>},
+            {"stream.general", SIZE, accepts<Finisher, false>, run<Finisher>}};
 }
 
 } // namespace

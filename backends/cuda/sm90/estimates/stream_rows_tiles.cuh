@@ -26,7 +26,7 @@ class Tilings {
     };
 
     RunCount count_runs(int height) const {
-        constexpr double TAIL = 2.1, TAIL_POWER = 1 / 0.6, MOST_ADDED = 1.2; /* by Zipf's law */
+        constexpr double TAIL = 2.1, TAIL_POWER = 1 / Workload::ZIPF, MOST_ADDED = 1.2;
         const double experts = double(work.experts), spread = 1 + (experts > 1) * sqrt(mean);
         const double nearest = most(round(mean / height), 1);
         const double over = 0.5 + (mean - nearest * height - 0.5) / (2 * spread);

@@ -35,9 +35,8 @@ class Tilings {
               bytes(least(double(stored.shape[0]), rows) * width * ELEMENT_BYTES),
               repeats(most(rows / double(most(stored.shape[0], 1)) - 1, 0)) {}
 
-        /* The bytes of the repeats that miss L2, if they come in any order. */
         double missed(double passes) const {
-            return repeats * most(bytes - CACHED_BYTES * passes, 0);
+            return Workload::missed(repeats, bytes, CACHED_BYTES * passes);
         }
     };
 

@@ -67,10 +67,11 @@ struct Workload {
                      double(rows));
     }
 
+    static constexpr double ZIPF = 0.6; /* the power by which skewed loads fall with their rank */
+
     /* The same under Zipf's law, where the busiest of 64 experts has 5.5 times the mean. */
     double hottest() const {
-        constexpr double POWER = 0.6;
-        return double(rows) * (1 - POWER) / (pow(double(experts), 1 - POWER) - POWER);
+        return double(rows) * (1 - ZIPF) / (pow(double(experts), 1 - ZIPF) - ZIPF);
     }
 
     static constexpr double SKEWED = 0.5; /* the chance of that */
@@ -100,12 +101,16 @@ struct Workload {
         return streaming(TIMES[finish]);
     }
 
-    /* The left factor's rows that are read again, where they outgrow what L2 keeps beside the rest.
-     */
+    /* The bytes that miss L2, if it keeps so many of a factor that is read again in any order. */
+    static double missed(double repeats, double bytes, double kept) {
+        return repeats * most(bytes - kept, 0);
+    }
+
+    /* Reading those of the left factor. */
     double rereading() const {
         constexpr double KEPT = 2e7;
         const double repeats = double(rows * depth) / left.elements - 1;
-        return most(repeats, 0) * most(left.bytes() - KEPT, 0) / BYTES;
+        return missed(most(repeats, 0), left.bytes(), KEPT) / BYTES;
     }
 
     /* Finding a tile's rows among the offsets. */

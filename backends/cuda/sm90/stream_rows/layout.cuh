@@ -47,10 +47,10 @@ struct Factor {
     bool shifted;
     uint32_t boxes, spills; /* where they lie in a stage */
 
-    __host__ __device__ bool is_paired() const { return ups > 0; }
+    DEVICE bool is_paired() const { return ups > 0; }
 
     /* Whether the halves of a line come from two places. Each then goes on in the next box. */
-    __host__ __device__ bool has_split_lines() const { return across && is_paired(); }
+    DEVICE bool has_split_lines() const { return across && is_paired(); }
 };
 
 /* In each team, a thread answers for half of a line of each box. The loads tell the math how far
