@@ -25,11 +25,25 @@ static double widen_bf16(uint16_t bits) {
 static double widen_f16(uint16_t bits) {
     const int exponent = (bits & MAGNITUDE) >> 10;
     const int64_t fraction = bits & 0x3ff;
-    const double sign = bits & SIGN ? -1 : 1;
+    const double sign = -(bits & SIGN);
     if (exponent == 0x1f)
-        return fraction ? NAN : sign * INFINITY;
+        return fraction ? NAN : copysign(INFINITY, sign);
     const int64_t steps = exponent ? (0x400 + fraction) << (exponent - 1) : fraction;
-    return sign * (double)steps * 0x1p-24;
+    return copysign((double)steps * 0x1p-24, sign);
+}
+
+/* As ilogb and ldexp, whose calls would take most of a store's time. */
+typedef union double_bits {
+    double value;
+    uint64_t bits;
+} double_bits;
+
+static int exponent_of(double magnitude) {
+    return (int)((double_bits){magnitude}.bits >> 52) - 1023;
+}
+
+static double power_of_two(int exponent) {
+    return (double_bits){.bits = (uint64_t)(exponent + 1023) << 52}.value;
 }
 
 /* Counts the format's steps at the value's exponent. A count that rounds up to the next power of
@@ -40,8 +54,9 @@ static uint16_t narrow(double value, format to) {
     const int sign = signbit(value) ? SIGN : 0;
     if (isinf(value))
         return (uint16_t)(sign | to.infinity);
-    const int exponent = ilogb(fmax(fabs(value), ldexp(1, to.min_exponent)));
-    const int steps = (int)rint(ldexp(fabs(value), to.fraction_bits - exponent));
+    const int own = exponent_of(fabs(value));
+    const int exponent = own > to.min_exponent ? own : to.min_exponent;
+    const int steps = (int)rint(fabs(value) * power_of_two(to.fraction_bits - exponent));
     const int bits = ((exponent - to.min_exponent) << to.fraction_bits) + steps;
     return (uint16_t)(sign | (bits < to.infinity ? bits : to.infinity));
 }
@@ -86,9 +101,17 @@ void fill_int(const moe_tensor *tensor, int64_t value) {
         store_int(tensor, at, value);
 }
 
-void load_row(const moe_tensor *matrix, int64_t row, double *values) {
-    for (int64_t column = 0; column < matrix->shape[1]; column++)
-        values[column] = row < 0 ? 0 : load(matrix, cell(matrix, row, column));
+void load_run(const moe_tensor *matrix, int64_t row, span columns, double *values, int64_t step) {
+    const moe_tensor copy = *matrix; /* so that the compiler makes a loop for each dtype */
+    for (int64_t i = 0; i < length_of(columns); i++)
+        values[i * step] = row < 0 ? 0 : load(&copy, cell(&copy, row, columns.begin + i));
+}
+
+void add_run(const moe_tensor *matrix, int64_t row, span columns, double weight, double *sums) {
+    double values[TILE];
+    load_run(matrix, row, columns, values, 1);
+    for (int64_t i = 0; i < length_of(columns); i++)
+        sums[i] += weight * values[i];
 }
 
 void zero_row(const moe_tensor *matrix, int64_t row) {

@@ -2,6 +2,8 @@
 #ifndef MOE_CPU_ELEMENTS_H
 #define MOE_CPU_ELEMENTS_H
 
+#include "span.h"
+
 #include <moe/tensor.h>
 
 double load(const moe_tensor *tensor, int64_t at);
@@ -14,8 +16,10 @@ void store_int(const moe_tensor *tensor, int64_t at, int64_t value);
 void store_int_if_present(const moe_tensor *tensor, int64_t at, int64_t value);
 void fill_int(const moe_tensor *tensor, int64_t value);
 
-/* A whole row of a matrix. Row -1 reads as zeros. */
-void load_row(const moe_tensor *matrix, int64_t row, double *values);
+/* Some columns of a row, into values that lie `step` apart. Row -1 reads as zeros. */
+void load_run(const moe_tensor *matrix, int64_t row, span columns, double *values, int64_t step);
+/* Adds a multiple of at most a tile of them to as many sums. */
+void add_run(const moe_tensor *matrix, int64_t row, span columns, double weight, double *sums);
 void zero_row(const moe_tensor *matrix, int64_t row);
 
 static inline int64_t cell(const moe_tensor *matrix, int64_t row, int64_t column) {

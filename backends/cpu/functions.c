@@ -23,7 +23,7 @@ static void softmax(double *values, int64_t count) {
 
 void load_scores(int32_t score, const moe_tensor *logits, int64_t token, double *p) {
     const int64_t experts = logits->shape[1];
-    load_row(logits, token, p);
+    load_run(logits, token, (span){0, experts}, p, 1);
     if (score == MOE_SOFTMAX) {
         softmax(p, experts);
         return;

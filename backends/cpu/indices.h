@@ -2,6 +2,8 @@
 #ifndef MOE_CPU_INDICES_H
 #define MOE_CPU_INDICES_H
 
+#include "span.h"
+
 #include <moe/backend.h>
 
 void raise_index_fault(const moe_launch *launch);
@@ -12,10 +14,6 @@ int64_t lookup(const moe_launch *launch, const moe_tensor *map, int64_t at, int6
 /* The same for ids, where `experts` itself also means "none". */
 int64_t lookup_expert(const moe_launch *launch, const moe_tensor *ids, int64_t slot,
                       int64_t experts);
-
-typedef struct span {
-    int64_t begin, end;
-} span;
 
 /* An expert's rows, given those of the expert before it ({0, 0} for the first). Without offsets,
  * all the rows. */
@@ -30,14 +28,5 @@ span owned_rows(const moe_launch *launch, const moe_tensor *offsets, int64_t row
 /* A token's slots, given those of the token before it ({0, 0} for the first). */
 span token_slots(const moe_launch *launch, const moe_tensor *row_of_slot,
                  const moe_tensor *slot_offsets, int64_t token, span before);
-
-static inline bool within(span range, int64_t at) { return at >= range.begin && at < range.end; }
-
-/* Products work in tiles of this length, so that a row is converted once for many uses. */
-enum { TILE = 32 };
-
-static inline span tile_at(int64_t begin, int64_t end) {
-    return (span){begin, begin + TILE < end ? begin + TILE : end};
-}
 
 #endif

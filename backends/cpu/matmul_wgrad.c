@@ -1,55 +1,40 @@
-/* dw[e] = the sum of g[r] x[r]^T over an expert's rows, for TILE columns of g at a time, and
- * dbias[e] = the sum of scale[r] g[r]. */
+/* dw[e] = the sum of g[r] x[r]^T over an expert's rows, and dbias[e] = the sum of scale[r] g[r],
+ * for a tile at a time. */
 #include "elements.h"
 #include "indices.h"
+#include "product.h"
 #include "reference.h"
 
-static double load_g(const moe_launch *launch, const moe_matmul_wgrad_args *args, int64_t row,
-                     int64_t column) {
-    const int64_t source = lookup(launch, &args->g_index, row, args->g.shape[0]);
-    return source < 0 ? 0 : load(&args->g, cell(&args->g, source, column));
-}
-
-static void emit(const moe_matmul_wgrad_args *args, const moe_tensor *gradient, int64_t at,
-                 double sum) {
-    store(gradient, at, args->accumulate ? load(gradient, at) + sum : sum);
-}
-
-static void weight_tile(const moe_launch *launch, const moe_matmul_wgrad_args *args,
-                        const moe_tensor *dw, span rows, span columns) {
-    const int64_t depth = dw->shape[1];
-    double *x_row = moe_address(launch->scratch);
-    double *sums = x_row + depth;
-
-    for (int64_t i = 0; i < TILE * depth; i++)
-        sums[i] = 0;
-    for (int64_t row = rows.begin; row < rows.end; row++) {
-        load_row(&args->x, lookup(launch, &args->x_index, row, args->x.shape[0]), x_row);
-        for (int64_t column = columns.begin; column < columns.end; column++) {
-            const double g = load_g(launch, args, row, column);
-            for (int64_t i = 0; i < depth; i++)
-                sums[(column - columns.begin) * depth + i] += g * x_row[i];
-        }
+/* Some columns of one row of a gradient. */
+static void emit(const moe_matmul_wgrad_args *args, const moe_tensor *gradient, int64_t row,
+                 span columns, const double *sums) {
+    for (int64_t i = 0; i < length_of(columns); i++) {
+        const int64_t at = cell(gradient, row, columns.begin + i);
+        store(gradient, at, args->accumulate ? load(gradient, at) + sums[i] : sums[i]);
     }
-    for (int64_t column = columns.begin; column < columns.end; column++)
-        for (int64_t i = 0; i < depth; i++)
-            emit(args, dw, cell(dw, column, i), sums[(column - columns.begin) * depth + i]);
+}
+
+static void weight_gradient(const moe_launch *launch, const moe_matmul_wgrad_args *args,
+                            int64_t expert, span rows, span outputs) {
+    const moe_tensor dw = expert_matrix(&args->dw, expert);
+    const factor g = {args->g, args->g_index, .deep = false};
+    const factor x = {args->x, args->x_index, .deep = false};
+    for (int64_t first = 0; first < dw.shape[1]; first += TILE) {
+        const span inputs = tile_at(first, dw.shape[1]);
+        tile sums;
+        multiply_tile(launch, &g, outputs, &x, inputs, rows, sums);
+        for (int64_t i = 0; i < length_of(outputs); i++)
+            emit(args, &dw, outputs.begin + i, inputs, sums[i]);
+    }
 }
 
 static void bias_gradient(const moe_launch *launch, const moe_matmul_wgrad_args *args,
-                          int64_t expert, span rows) {
-    for (int64_t column = 0; column < args->g.shape[1]; column++) {
-        double sum = 0;
-        for (int64_t row = rows.begin; row < rows.end; row++)
-            sum += load_or(&args->scale, row, 1) * load_g(launch, args, row, column);
-        emit(args, &args->dbias, cell(&args->dbias, expert, column), sum);
-    }
-}
-
-static int64_t accepts(void *device, const moe_op *op) {
-    (void)device;
-    const moe_tensor *dw = &((const moe_matmul_wgrad_args *)op)->dw;
-    return moe_present(dw) ? (1 + TILE) * dw->shape[2] * (int64_t)sizeof(double) : 0;
+                          int64_t expert, span rows, span outputs) {
+    double sums[TILE] = {0};
+    for (int64_t row = rows.begin; row < rows.end; row++)
+        add_run(&args->g, lookup(launch, &args->g_index, row, args->g.shape[0]), outputs,
+                load_or(&args->scale, row, 1), sums);
+    emit(args, &args->dbias, expert, outputs, sums);
 }
 
 static moe_status run(const moe_launch *launch, const moe_op *op) {
@@ -63,15 +48,14 @@ static moe_status run(const moe_launch *launch, const moe_op *op) {
         rows = expert_rows(launch, &args->offsets, expert, rows, row_count);
         if (args->accumulate && rows.begin == rows.end)
             continue;
-        if (moe_present(&args->dw)) {
-            const moe_tensor dw = expert_matrix(&args->dw, expert);
-            for (int64_t column = 0; column < width; column += TILE)
-                weight_tile(launch, args, &dw, rows, tile_at(column, width));
+        for (int64_t first = 0; first < width; first += TILE) {
+            if (moe_present(&args->dw))
+                weight_gradient(launch, args, expert, rows, tile_at(first, width));
+            if (moe_present(&args->dbias))
+                bias_gradient(launch, args, expert, rows, tile_at(first, width));
         }
-        if (moe_present(&args->dbias))
-            bias_gradient(launch, args, expert, rows);
     }
     return MOE_OK;
 }
 
-const moe_kernel cpu_matmul_wgrad = {"reference", sizeof(moe_matmul_wgrad_args), accepts, run};
+const moe_kernel cpu_matmul_wgrad = {"reference", sizeof(moe_matmul_wgrad_args), no_scratch, run};

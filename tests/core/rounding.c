@@ -2,6 +2,8 @@
 #include "elements.h"
 #include "suite.h"
 
+#include <float.h>
+
 static double decode(int32_t dtype, int bits) {
     uint16_t element = (uint16_t)bits;
     const moe_tensor tensor = moe_vector(moe_pointer(&element), dtype, 1);
@@ -43,11 +45,13 @@ START_TEST(every_value_rounds_once_to_nearest_even) {
         const double middle = (low + high) / 2;
         REQUIRE(encode(dtype, low) == bits, "0x%04x", bits);
         REQUIRE(encode(dtype, -low) == (bits | 0x8000), "0x%04x", bits);
+        REQUIRE(encode(dtype, decode(dtype, bits | 0x8000)) == (bits | 0x8000), "0x%04x", bits);
         REQUIRE(encode(dtype, nextafter(middle, low)) == bits, "0x%04x", bits);
         REQUIRE(encode(dtype, middle) == bits + bits % 2, "0x%04x", bits);
         REQUIRE(encode(dtype, nextafter(middle, high)) == bits + 1, "0x%04x", bits);
     }
-    ck_assert_int_eq(encode(dtype, 1e300), infinity);
+    ck_assert_int_eq(encode(dtype, DBL_MAX), infinity);
+    ck_assert_int_eq(encode(dtype, -DBL_TRUE_MIN), 0x8000);
     ck_assert(isnan(decode(dtype, encode(dtype, NAN))));
 }
 END_TEST
