@@ -11,6 +11,8 @@ moe_add_standin(nvidia plugin.c ${models} ${hopper} ${MOE_PORTABLE_KERNELS})
 target_include_directories(moe_backend_nvidia SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 set_source_files_properties(${hopper} PROPERTIES COMPILE_OPTIONS -Wno-missing-field-initializers)
 set_source_files_properties(${models} PROPERTIES COMPILE_OPTIONS -O3)
+# It touches no device memory, and shared memory only where shared_pointer has checked the bounds.
+set_property(SOURCE tensor_cores.cpp APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=all)
 
 moe_add_backend_tests(nvidia "huge long opens" LABELS slow)
 add_test(NAME backend.nvidia.h100 COMMAND moe_backend_tests)

@@ -36,5 +36,8 @@ function(moe_add_check name device)
     if(check_SLOW)
       set_tests_properties(check.${name} PROPERTIES LABELS slow)
     endif()
+    if(--small IN_LIST check_UNPARSED_ARGUMENTS) # a whole table is long, and so starts first
+      set_tests_properties(check.${name} PROPERTIES COST 1)
+    endif()
   endif()
 endfunction()
