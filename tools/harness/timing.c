@@ -176,6 +176,9 @@ static void time_steps(timer *clock, double window, double seconds[MAX_STEPS]) {
 bool time_calls(const resident *calls, int count, const moe_exec *exec, double window,
                 double *seconds, double step_seconds[MAX_STEPS]) {
     timer clock = {calls, count, .device = calls->device, .exec = *exec, .batch = 1, .ok = true};
+    /* Each call runs once untimed, the last in calibrate. On a CPU that maps its outputs. */
+    while (clock.next < count - 1)
+        run_next(&clock, exec);
     calibrate(&clock);
     *seconds = time_window(&clock, window);
     if (step_seconds)
