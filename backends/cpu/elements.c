@@ -103,8 +103,9 @@ void fill_int(const moe_tensor *tensor, int64_t value) {
 
 void load_run(const moe_tensor *matrix, int64_t row, span columns, double *values, int64_t step) {
     const moe_tensor copy = *matrix; /* so that the compiler makes a loop for each dtype */
+    const bool zeros = row < 0 || !moe_present(matrix);
     for (int64_t i = 0; i < length_of(columns); i++)
-        values[i * step] = row < 0 ? 0 : load(&copy, cell(&copy, row, columns.begin + i));
+        values[i * step] = zeros ? 0 : load(&copy, cell(&copy, row, columns.begin + i));
 }
 
 void add_run(const moe_tensor *matrix, int64_t row, span columns, double weight, double *sums) {
@@ -112,6 +113,11 @@ void add_run(const moe_tensor *matrix, int64_t row, span columns, double weight,
     load_run(matrix, row, columns, values, 1);
     for (int64_t i = 0; i < length_of(columns); i++)
         sums[i] += weight * values[i];
+}
+
+void store_run(const moe_tensor *matrix, int64_t row, span columns, const double *values) {
+    for (int64_t i = 0; i < length_of(columns); i++)
+        store(matrix, cell(matrix, row, columns.begin + i), values[i]);
 }
 
 void zero_row(const moe_tensor *matrix, int64_t row) {

@@ -16,10 +16,12 @@ void store_int(const moe_tensor *tensor, int64_t at, int64_t value);
 void store_int_if_present(const moe_tensor *tensor, int64_t at, int64_t value);
 void fill_int(const moe_tensor *tensor, int64_t value);
 
-/* Some columns of a row, into values that lie `step` apart. Row -1 reads as zeros. */
+/* Some columns of a row, into values that lie `step` apart. Row -1, and any row of an absent
+ * matrix, reads as zeros. */
 void load_run(const moe_tensor *matrix, int64_t row, span columns, double *values, int64_t step);
 /* Adds a multiple of at most a tile of them to as many sums. */
 void add_run(const moe_tensor *matrix, int64_t row, span columns, double weight, double *sums);
+void store_run(const moe_tensor *matrix, int64_t row, span columns, const double *values);
 void zero_row(const moe_tensor *matrix, int64_t row);
 
 static inline int64_t cell(const moe_tensor *matrix, int64_t row, int64_t column) {

@@ -13,11 +13,10 @@ static void write_tile(const moe_launch *launch, const moe_matmul_args *args, in
     tile sums;
     multiply_tile(launch, &x, rows, &w, columns, (span){0, matrix.shape[1]}, sums);
 
-    for (int64_t row = rows.begin; row < rows.end; row++)
-        for (int64_t column = columns.begin; column < columns.end; column++)
-            store(&args->out, cell(&args->out, row, column),
-                  sums[row - rows.begin][column - columns.begin] +
-                      load_or(&args->bias, cell(&args->bias, expert, column), 0));
+    for (int64_t row = rows.begin; row < rows.end; row++) {
+        add_run(&args->bias, expert, columns, 1, sums[row - rows.begin]);
+        store_run(&args->out, row, columns, sums[row - rows.begin]);
+    }
 }
 
 static moe_status run(const moe_launch *launch, const moe_op *op) {

@@ -7,11 +7,10 @@
 
 /* Some columns of one row of a gradient. */
 static void emit(const moe_matmul_wgrad_args *args, const moe_tensor *gradient, int64_t row,
-                 span columns, const double *sums) {
-    for (int64_t i = 0; i < length_of(columns); i++) {
-        const int64_t at = cell(gradient, row, columns.begin + i);
-        store(gradient, at, args->accumulate ? load(gradient, at) + sums[i] : sums[i]);
-    }
+                 span columns, double *sums) {
+    if (args->accumulate)
+        add_run(gradient, row, columns, 1, sums);
+    store_run(gradient, row, columns, sums);
 }
 
 static void weight_gradient(const moe_launch *launch, const moe_matmul_wgrad_args *args,
